@@ -1,0 +1,24 @@
+"""Run a command in the project's locked environment, setting it up first if need be.
+
+Needs only Python and pip: `python3 bootstrap.py chipmill demo`. Options before the command go
+to `uv run`, as in `python3 bootstrap.py --extra cuda13 chipmill doctor`.
+"""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+TOOLS = ROOT / ".uv" / ("Scripts" if os.name == "nt" else "bin")
+UV = TOOLS / ("uv.exe" if os.name == "nt" else "uv")
+
+if __name__ == "__main__":
+    if not UV.exists():
+        venv.create(TOOLS.parent, with_pip=True)
+        subprocess.run([TOOLS / "python", "-m", "pip", "install", "--quiet", "uv"], check=True)
+    command = [str(UV), "run", "--frozen", "--project", str(ROOT), *sys.argv[1:]]
+    if os.name == "nt":
+        sys.exit(subprocess.call(command))
+    os.execv(UV, command)

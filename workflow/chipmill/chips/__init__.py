@@ -1,0 +1,1 @@
+"""Points and scenes become a store of chips."""

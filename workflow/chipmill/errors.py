@@ -1,0 +1,44 @@
+"""The errors that chipmill raises on purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+_MOST_SHOWN = 20
+
+
+class ChipmillError(Exception):
+    """An expected failure, whose message says where, what, and what to do next."""
+
+    exit_code = 1
+
+
+class InputError(ChipmillError, ValueError):
+    """Bad input or usage. Nothing was changed."""
+
+    exit_code = 2
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return f"{len(self.problems)} problems:\n{bullets(self.problems)}"
+
+
+class WorkError(ChipmillError):
+    """The work failed or is incomplete. A rerun resumes it."""
+
+
+class ReadError(WorkError):
+    """A source file is damaged or cannot be reached."""
+
+
+def bullets(lines: Sequence[str]) -> str:
+    """List the first lines for a message, and count the rest."""
+    shown = [f"  - {line}" for line in lines[:_MOST_SHOWN]]
+    if len(lines) > _MOST_SHOWN:
+        shown.append(f"  … and {len(lines) - _MOST_SHOWN:,} more")
+    return "\n".join(shown)

@@ -1,0 +1,1 @@
+"""Stores become other formats."""

@@ -1,0 +1,1 @@
+"""The loops over pixels, for the CPU and for CUDA."""

@@ -1,0 +1,80 @@
+"""The one place where coordinates become pixels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from chipmill.model.arrays import Bools, Floats, Ints
+
+# Origins further out than this are off every grid, and still fit 32 bits with a chip added.
+_FAR = 2**30
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Window:
+    """A rectangle of pixels."""
+
+    row: int
+    col: int
+    height: int
+    width: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Grid:
+    """A north-up pixel grid whose row 0 is the northern edge. Pixel sizes are positive."""
+
+    west: float
+    north: float
+    pixel_width: float
+    pixel_height: float
+    width: int
+    height: int
+
+    @property
+    def east(self) -> float:
+        return self.west + self.width * self.pixel_width
+
+    @property
+    def south(self) -> float:
+        return self.north - self.height * self.pixel_height
+
+    def contains(self, x: Floats, y: Floats) -> Bools:
+        """Tell which points lie in a pixel; the west and north edges belong to the grid."""
+        return (x >= self.west) & (x < self.east) & (y <= self.north) & (y > self.south)
+
+    def chip_origins(self, x: Floats, y: Floats, size: int) -> tuple[Ints, Ints]:
+        """Return the first row and column of each chip, which may lie off the grid."""
+        # A plain cast rounds toward zero, which would shift chips at the north and west edges.
+        rows = np.floor((self.north - y) / self.pixel_height - size / 2 + 0.5)
+        cols = np.floor((x - self.west) / self.pixel_width - size / 2 + 0.5)
+        return _whole(rows), _whole(cols)
+
+    def notebook_origins(self, x: Floats, y: Floats, size: int) -> tuple[Ints, Ints]:
+        """Return the notebook's origins: half to even, from the south, and one row too far."""
+        from_south = np.rint((y - self.south) / self.pixel_height - size / 2)
+        cols = np.rint((x - self.west) / self.pixel_width - size / 2)
+        return _whole(self.height - from_south - size + 1), _whole(cols)
+
+    def corners(self, rows: Ints, cols: Ints) -> tuple[Floats, Floats]:
+        """Return the west and north edges of the given pixels."""
+        return self.west + cols * self.pixel_width, self.north - rows * self.pixel_height
+
+    def sample(self, other: Grid) -> tuple[Ints, Ints]:
+        """Return the row and the column of `other` under each of this grid's pixel centres.
+
+        Both ascend. Values below 0, or past the last row or column, are off `other`.
+        """
+        south = other.north - self.north + (np.arange(self.height) + 0.5) * self.pixel_height
+        east = self.west - other.west + (np.arange(self.width) + 0.5) * self.pixel_width
+        # A centre on a border belongs to the later pixel, whatever rounding did to it.
+        return (
+            _whole(np.floor(south / other.pixel_height + 1e-9)),
+            _whole(np.floor(east / other.pixel_width + 1e-9)),
+        )
+
+
+def _whole(values: Floats) -> Ints:
+    return np.clip(values, -_FAR, _FAR).astype(np.int32)

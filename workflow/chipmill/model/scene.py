@@ -1,0 +1,95 @@
+"""Scenes, as their headers and metadata describe them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from chipmill.model.grid import Grid
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Checksum:
+    """What a product's manifest lists for a file."""
+
+    algorithm: str  # as hashlib names it
+    hexdigest: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class File:
+    """Where some bytes are: a local file, a member of a local zip, or a URL."""
+
+    # An absolute path or a URL. It may hold a token, so it is never printed or stored.
+    location: str = field(repr=False)
+    member: str | None = None
+    checksum: Checksum | None = None
+
+    @property
+    def remote(self) -> bool:
+        return "://" in self.location
+
+    def __str__(self) -> str:
+        """Name the file without its credentials."""
+        if not self.remote:
+            return self.location if self.member is None else f"{self.location}/{self.member}"
+        scheme, rest = self.location.split("://", 1)
+        host, slash, path = rest.split("?")[0].split("#")[0].partition("/")
+        return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Raster:
+    """One band of one file, of unsigned 8- or 16-bit pixels."""
+
+    file: File
+    index: int = 1  # GDAL's band number
+    grid: Grid
+    block_height: int  # the unit that the file is stored in
+    block_width: int
+    driver: str
+    dtype: str
+    nodata: int | None = None
+    nbytes: int
+    stamp: str  # differs whenever the file's bytes may have changed
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Band:
+    """A band's pixels and what they mean: reflectance is `(raw + offset) / quantification`."""
+
+    name: str
+    raster: Raster
+    offset: int = 0
+    quantification: float = 10_000.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Scene:
+    """One acquisition of one tile, with the bands that a run asked for, in that order.
+
+    A scene with `problems` or `unreadable` files cannot be cut. It lists the bands that did
+    open, and has a grid and a CRS if any of its rasters gave them.
+    """
+
+    id: str
+    source: str  # the product's path or URL, without credentials
+    acquired: datetime | None  # in UTC
+    crs: str | None  # "EPSG:32630", or WKT where there is no code
+    grid: Grid | None  # that of the finest band asked for
+    bands: tuple[Band, ...]
+    scl: Raster | None
+    offset_source: str = ""  # such as "MTD_MSIL2A.xml", "--offset" or "no metadata"
+    no_scl_reason: str = ""  # such as "it is a Level-1C product, which has no SCL"
+    problems: tuple[str, ...] = ()  # bad input, such as a missing band; whole messages
+    unreadable: tuple[str, ...] = ()  # damaged or unreachable files; whole messages
+    warnings: tuple[str, ...] = ()  # shown only if the scene is used
+
+    @property
+    def epsg(self) -> int:
+        """The EPSG code, or 0 if the CRS has none."""
+        return int(self.crs[5:]) if self.crs and self.crs.startswith("EPSG:") else 0
+
+    @property
+    def rasters(self) -> tuple[Raster, ...]:
+        return tuple(band.raster for band in self.bands) + ((self.scl,) if self.scl else ())

@@ -1,0 +1,99 @@
+"""What a store holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from math import prod
+from typing import Literal
+
+import numpy as np
+
+MAX_ROWS = 250_000_000
+
+Role = Literal["image", "mask", "data"]
+
+
+class Status(IntEnum):
+    OK = 0
+    PARTIAL = 1
+    NO_DATA = 2
+    UNCOVERED = 3
+    NO_COORDINATES = 4
+    READ_ERROR = 5
+    UNUSED = 6
+
+
+class Split(IntEnum):
+    TRAIN = 0
+    VAL = 1
+    TEST = 2
+    LEFT_OUT = 255
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Field:
+    """One named array with an entry for every row. Images and masks are (y, x, channel).
+
+    A None in `shape` is an axis whose length varies by row.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...]
+    role: Role = "image"
+    # The names along the last axis: bands, or the classes of a multi-hot label.
+    channels: tuple[str, ...] = ()
+    # The value of full brightness. A per-row column `<name>_white_level` overrides it.
+    white_level: float | None = None
+    # A pixel whose every channel has this value holds no data.
+    nodata: float | None = None
+
+    @property
+    def ragged(self) -> bool:
+        return None in self.shape
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...]:
+        """The shape of a field that is not ragged."""
+        return tuple(length or 0 for length in self.shape)
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row, or 0 if it varies."""
+        return prod(self.fixed_shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Schema:
+    """A store's fields, and how its rows are divided into shards that each have one writer."""
+
+    rows: int
+    fields: tuple[Field, ...]
+    shard_rows: int
+    chunk_rows: int
+
+    @classmethod
+    def plan(cls, rows: int, fields: tuple[Field, ...], typical_row_bytes: int = 0) -> Schema:
+        """Choose even shards of up to about 256 MiB; ragged fields need `typical_row_bytes`.
+
+        The result depends on the data alone, so every cluster writes the same files.
+        """
+        row_bytes = max(1, typical_row_bytes, *(field.row_bytes for field in fields))
+        # Plain zarr reads a chunk at a time: small ones make slices slow, large ones single rows.
+        chunk_rows = max(1, min(64, 2**20 // row_bytes))
+        # A small store still gets a few shards, to write in parallel and to resume from.
+        target = min(2**28, max(2**23, rows * row_bytes // 8))
+        shards = max(1, -(-rows * row_bytes // target))
+        chunks = max(1, -(-rows // (shards * chunk_rows)))
+        return cls(rows=rows, fields=fields, shard_rows=chunks * chunk_rows, chunk_rows=chunk_rows)
+
+    @property
+    def shards(self) -> int:
+        return -(-self.rows // self.shard_rows)
+
+    def shard_range(self, shard: int) -> range:
+        return range(shard * self.shard_rows, min(self.rows, (shard + 1) * self.shard_rows))
+
+    def field(self, name: str) -> Field:
+        return {field.name: field for field in self.fields}[name]

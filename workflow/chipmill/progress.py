@@ -1,0 +1,64 @@
+"""Progress of long steps, shown by whoever is listening."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+
+log = logging.getLogger(__name__)
+
+Advance = Callable[[float], None]
+Display = Callable[[str, float], AbstractContextManager[Advance]]
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def log_lines(label: str, total: float) -> Iterator[Advance]:
+    """Report progress as plain lines, which suits a log file."""
+    start = last = time.monotonic()
+    done = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal done, last
+        done += amount
+        now = time.monotonic()
+        if 0 < done < total and (done == amount or now - last >= _SECONDS_BETWEEN_LINES):
+            last = now
+            left = (now - start) * (total - done) / done
+            log.info("%s: %.0f%%, about %s left", label, 100 * done / total, duration(left))
+
+    log.info("%s: started", label)
+    yield advance
+    log.info("%s: done in %s", label, duration(time.monotonic() - start))
+
+
+display: ContextVar[Display] = ContextVar("display", default=log_lines)
+
+
+def phase(label: str, total: float) -> AbstractContextManager[Advance]:
+    """Open one step of `total` units; call the value with the units just finished."""
+    return display.get()(label, total)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def byte_size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    """Write `1 tile` or `1,204 tiles`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Finding imagery and reading what it says about itself."""
