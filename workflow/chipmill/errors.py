@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
+from typing import Any
 
 _MOST_SHOWN = 20
 
@@ -42,3 +44,14 @@ def bullets(lines: Sequence[str]) -> str:
     if len(lines) > _MOST_SHOWN:
         shown.append(f"  … and {len(lines) - _MOST_SHOWN:,} more")
     return "\n".join(shown)
+
+
+def require(module: str, extra: str) -> Any:
+    """Import an optional module, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs {module}, which could not be imported ({error}). In chipmill's "
+            f'checkout, run: pip install ".[{extra}]"'
+        ) from error
