@@ -1,0 +1,104 @@
+"""The demo's folder: written once, repaired on a rerun, and never at the cost of a user's file."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import tempfile
+from pathlib import Path
+
+from chipmill import progress
+from chipmill.demo.safe import NOTICE, write_safe
+from chipmill.errors import InputError
+
+log = logging.getLogger(__name__)
+
+SEED = 3
+POINTS, SCENES = "points.csv", "scenes"
+
+# Marks the folder as ours, and lists the checksum of each file that we put there.
+_RECORD = ".chipmill-demo.json"
+_README = f"""{NOTICE}
+
+points.csv    points in longitude and latitude, each with an id and its land cover
+scenes/       four Sentinel-2 style products: two overlapping tiles, on two days each
+chips.zarr    the chip around each point
+report.html   the store at a glance; open it in a browser
+
+`chipmill demo` makes all of this again, so the folder is safe to delete.
+"""
+
+
+def write_inputs(folder: Path) -> None:
+    """Put the demo's points and scenes in a folder that is new, empty or an earlier demo's.
+
+    Files that are already right are not touched, so a store made from them stays current.
+    """
+    recorded = _claim(folder)
+    stale = [name for name, digest in recorded.items() if _digest(folder / name) != digest]
+    if POINTS in stale and (folder / POINTS).exists():
+        raise InputError(
+            f"{folder / POINTS} has been edited, and the demo will not overwrite it. Move it "
+            "away, or choose another folder with -o."
+        )
+    if recorded and not stale:
+        log.info("The synthetic scenes and points in %s are up to date.", folder)
+        return
+    with tempfile.TemporaryDirectory(prefix=".making-", dir=folder) as name:
+        scratch = Path(name)
+        _generate(scratch)
+        files = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
+        digests = {file.as_posix(): _digest(scratch / file) for file in files}
+        for file, digest in digests.items():
+            if _digest(folder / file) != digest:
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                (scratch / file).replace(folder / file)
+    (folder / _RECORD).write_text(json.dumps(digests, indent=1), encoding="utf-8")
+
+
+def _claim(folder: Path) -> dict[str, str]:
+    """Mark the folder as the demo's, and return what an earlier demo wrote there."""
+    record = folder / _RECORD
+    if not record.is_file():
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError(
+                f"{folder} already exists, and the demo did not make it. Choose a new or empty "
+                "folder with -o."
+            )
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            record.write_text("{}", encoding="utf-8")
+        except OSError as error:
+            raise InputError(
+                f"Cannot write in {folder}: {error.strerror}. Choose another folder with -o."
+            ) from error
+    try:
+        return dict(json.loads(record.read_bytes()))
+    except (ValueError, TypeError):  # cut short by a kill; making the files again mends it
+        return {}
+
+
+def _digest(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+
+
+def _generate(folder: Path) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from chipmill.demo.acquisitions import ACQUISITIONS, Acquisition, observe
+    from chipmill.demo.landscape import make_landscape
+    from chipmill.demo.points import points_table
+
+    with progress.phase("Drawing a synthetic landscape", 2 + len(ACQUISITIONS)) as advance:
+        land = make_landscape(SEED)
+        (folder / POINTS).write_text(points_table(land, SEED), encoding="utf-8")
+        (folder / "README.txt").write_text(_README, encoding="utf-8")
+        advance(2)
+
+        def acquire(acquisition: Acquisition) -> None:
+            write_safe(folder / SCENES, acquisition.product, observe(land, acquisition, SEED))
+
+        with ThreadPoolExecutor(2) as pool:
+            for _ in pool.map(acquire, ACQUISITIONS):
+                advance(1)
