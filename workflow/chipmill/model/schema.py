@@ -24,6 +24,18 @@ class Status(IntEnum):
     UNUSED = 6
 
 
+class Choice(IntEnum):
+    """What put a row's scene ahead of the next best."""
+
+    NONE = 0
+    TILE_COLUMN = 1
+    ONLY_SCENE = 2
+    MOST_DATA = 3
+    LEAST_CLOUD = 4
+    NEWEST = 5
+    FIRST_ID = 6
+
+
 class Split(IntEnum):
     TRAIN = 0
     VAL = 1

@@ -1,0 +1,233 @@
+"""NumPy indexing over an array's files."""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import os
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from chipmill.errors import WorkError
+from chipmill.model.arrays import Array, Ints
+from chipmill.store.layout import Layout
+
+# Read-ahead costs a shuffled batch of small rows a hundred times their size.
+_SMALL_ROW_BYTES = 2**16
+
+
+class FixedArray:
+    """A read-only array whose rows have one shape. Indexing returns copies."""
+
+    def __init__(self, store: Path, layout: Layout) -> None:
+        self._store, self.layout = store, layout
+        self.shape, self.dtype = layout.shape, np.dtype(layout.dtype)
+        self._maps: dict[int, tuple[mmap.mmap, Array]] = {}
+        self._stamps = [self._check(shard) for shard in range(layout.shards)]
+
+    def _check(self, shard: int) -> tuple[int, int]:
+        """Zarr would read a missing shard as zeros, so look at each one now."""
+        path, size = self._store / self.layout.file(shard), self.layout.file_size(shard)
+        try:
+            with path.open("rb") as file:
+                stat = os.fstat(file.fileno())
+                if stat.st_size != size:
+                    raise damaged(path, f"has {stat.st_size:,} bytes instead of {size:,}")
+                index = self.layout.index(shard)
+                file.seek(size - len(index))
+                if file.read() != index:
+                    raise damaged(path, "has a wrong shard index")
+        except OSError as error:
+            raise damaged(path, f"cannot be read ({error.strerror})") from error
+        return stat.st_ino, stat.st_mtime_ns
+
+    def _open(self, shard: int) -> BinaryIO:
+        path = self._store / self.layout.file(shard)
+        try:
+            file = path.open("rb")
+        except FileNotFoundError as error:
+            raise damaged(path, "is gone") from error
+        stat = os.fstat(file.fileno())
+        if (stat.st_ino, stat.st_mtime_ns) != self._stamps[shard]:
+            file.close()
+            raise WorkError(f"{path} changed after the store was opened. Open it again.")
+        return file
+
+    def shard(self, shard: int) -> Array:
+        """Return one shard's rows as a read-only memory map."""
+        if shard not in self._maps:
+            try:
+                self._map(shard)
+            except OSError as error:
+                if error.errno != errno.EMFILE:
+                    raise
+                _allow_more_files()
+                self._map(shard)
+        return self._maps[shard][1]
+
+    def _map(self, shard: int) -> None:
+        with self._open(shard) as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if hasattr(mmap, "MADV_RANDOM") and self.layout.row_bytes <= _SMALL_ROW_BYTES:
+            mapping.madvise(mmap.MADV_RANDOM)
+        shape = (self.layout.rows_in(shard), *self.shape[1:])
+        rows = np.frombuffer(mapping, self.dtype, prod(shape)).reshape(shape)
+        self._maps.setdefault(shard, (mapping, rows))
+
+    def release(self) -> None:
+        """Stop counting the mapped pages as this process's memory. They stay readable."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            for mapping, _ in list(self._maps.values()):
+                mapping.madvise(mmap.MADV_DONTNEED)
+
+    def read(self, start: int, stop: int) -> Array:
+        """Read consecutive rows without mapping them, which is the way to stream a store."""
+        stop, step = min(stop, len(self)), self.layout.shard_rows
+        out = np.empty((max(0, stop - start), *self.shape[1:]), self.dtype)
+        row = start
+        while row < stop:
+            shard, first = divmod(row, step)
+            piece = out[row - start : row - start + step - first]
+            with self._open(shard) as file:
+                file.seek(first * self.layout.row_bytes)
+                if file.readinto(piece.reshape(-1).view(np.uint8).data) != piece.nbytes:  # type: ignore[attr-defined]
+                    raise damaged(Path(file.name), "is cut short")
+            row += len(piece)
+        return out
+
+    def pieces(self, max_bytes: int = 2**25) -> Iterator[Array]:
+        """Yield all rows in order, a bounded number at a time."""
+        step = max(1, max_bytes // self.layout.row_bytes)
+        for start in range(0, len(self), step):
+            yield self.read(start, start + step)
+
+    def take(self, rows: Ints) -> Array:
+        """Return the rows with these numbers, which must be in range."""
+        out = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        shards, within = np.divmod(rows, self.layout.shard_rows)
+        for shard in np.unique(shards):
+            here = shards == shard
+            out[here] = self.shard(int(shard))[within[here]]
+        return out
+
+    def __getitem__(self, key: Any) -> Any:
+        first, rest = _split_key(key, self.ndim)
+        if not isinstance(first, slice):
+            if np.ndim(first) > 1 and np.asarray(first).dtype == bool:
+                return self[:][key]
+            rows = row_numbers(first, len(self))
+            taken = self.take(rows.reshape(-1))
+            if rows.ndim == 1 and not rest:
+                return taken
+            places = np.arange(rows.size).reshape(rows.shape) if rows.ndim else 0
+            return taken[(places, *rest)]
+        span = range(len(self))[first]
+        if span.step == 1 and not rest:
+            return self.read(span.start, span.stop)
+        rows = np.arange(span.start, span.stop, span.step)
+        if sum(not isinstance(part, slice) for part in rest) > 1 and any(map(np.ndim, rest)):
+            return self.take(rows)[(slice(None), *rest)]  # NumPy may move the first axis
+        # A piece at a time, so that `[:, 8, 8]` never holds the whole array.
+        pieces = np.array_split(rows, 1 + len(rows) * self.layout.row_bytes // 2**25)
+        return np.concatenate([self.take(p)[(slice(None), *rest)].copy() for p in pieces])
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.layout.row_bytes
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_maps": {}}
+
+    def __repr__(self) -> str:
+        return f"<{self.layout.path}: {self.dtype} {self.shape}, memory-mapped>"
+
+
+class RaggedArray:
+    """A read-only field whose shape varies by row. One row is an array; several are a list."""
+
+    def __init__(
+        self, shape: tuple[int | None, ...], index: FixedArray, shards: list[FixedArray], step: int
+    ) -> None:
+        self.shape, self.dtype = (len(index), *shape), shards[0].dtype
+        self._index, self._shards, self._step = index, shards, step
+
+    @property
+    def shapes(self) -> Ints:
+        """Each row's shape."""
+        return self._index[:, 1:]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(shard.nbytes for shard in self._shards)
+
+    def __getitem__(self, key: Any) -> Any:
+        first, rest = _split_key(key, len(self.shape))
+        if isinstance(first, slice):
+            first = range(len(self))[first]
+        rows = row_numbers(first, len(self))
+        found = [self._row(int(row))[rest] for row in rows.reshape(-1)]
+        return found if rows.ndim else found[0]
+
+    def _row(self, row: int) -> Array:
+        offset, *shape = self._index.shard(0)[row].tolist()
+        return self._shards[row // self._step].read(offset, offset + prod(shape)).reshape(shape)
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} {self.shape}, where None varies by row>"
+
+
+def row_numbers(key: Any, length: int) -> Ints:
+    """Turn a number, numbers or a mask into row numbers, by NumPy's rules."""
+    rows = np.asarray(key)
+    if rows.dtype == bool:
+        if rows.shape != (length,):
+            raise IndexError(f"a mask of shape {rows.shape} does not fit {length:,} rows")
+        return np.flatnonzero(rows)
+    if rows.size and rows.dtype.kind not in "iu":
+        raise IndexError(f"rows are chosen by whole numbers, a slice or a mask, not {rows.dtype}")
+    if (outside := rows[(rows < -length) | (rows >= length)]).size:
+        raise IndexError(f"row {outside.flat[0]} is out of range for {length:,} rows")
+    rows = rows.astype(np.int64)
+    return np.where(rows < 0, rows + length, rows)
+
+
+def _split_key(key: Any, ndim: int) -> tuple[Any, tuple[Any, ...]]:
+    first, *rest = (key if isinstance(key, tuple) else (key,)) or (...,)
+    if first is ...:
+        if sum(part is not None for part in rest) < ndim:
+            return slice(None), (..., *rest) if rest else ()
+        first, *rest = rest
+    return first, tuple(rest)
+
+
+def damaged(path: Path, fault: str) -> WorkError:
+    return WorkError(
+        f"The store is damaged: {path} {fault}. Restore it from a copy, or make it again with "
+        "--overwrite."
+    )
+
+
+def _allow_more_files() -> None:
+    """Each map holds a file open, and a large store has more shards than the usual limit."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = soft * 8 if hard == resource.RLIM_INFINITY else min(soft * 8, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

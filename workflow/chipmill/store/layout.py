@@ -1,0 +1,170 @@
+"""Zarr v3 metadata, and where an array's bytes lie in its files.
+
+Every array is sharded along its first axis only and is uncompressed, with its chunks in order. So
+each file starts with its rows in C order; the last chunk's padding and the shard index follow.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from math import prod
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from chipmill.model.schema import Choice, Field, Schema, Split, Status
+
+FORMAT_VERSION = 1
+METADATA = "zarr.json"
+TABLE = "input/table"
+RUN = "run"
+FLAGS: dict[str, type[IntEnum]] = {"status": Status, "split": Split, "choice": Choice}
+
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_ABSENT = 2**64 - 1
+_VECTOR_CHUNK_BYTES = 2**18
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Layout:
+    """One Zarr array."""
+
+    path: str  # within the store
+    dtype: str
+    shape: tuple[int, ...]
+    shard_rows: int
+    chunk_rows: int
+    dimensions: tuple[str, ...]
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_field(cls, schema: Schema, spec: Field) -> Layout:
+        axes = [str(axis) for axis in range(len(spec.shape))]
+        if spec.role != "data" and len(axes) == 3:
+            axes = ["y", "x", "band"]
+        # xarray wants one length for each name, and fields differ in size.
+        prefix = "" if spec.name == "tensors" else f"{spec.name}_"
+        return cls(
+            path=spec.name,
+            dtype=spec.dtype,
+            shape=(schema.rows, *spec.fixed_shape),
+            shard_rows=schema.shard_rows,
+            chunk_rows=schema.chunk_rows,
+            dimensions=("seq", *(prefix + axis for axis in axes)),
+            attributes={"channels": list(spec.channels)} if spec.channels else {},
+        )
+
+    @classmethod
+    def in_one_file(
+        cls, path: str, dtype: str, shape: tuple[int, ...], dimensions: tuple[str, ...]
+    ) -> Layout:
+        row_bytes = prod(shape[1:]) * np.dtype(dtype).itemsize
+        chunk_rows = max(1, min(shape[0], _VECTOR_CHUNK_BYTES // row_bytes))
+        return cls(
+            path=path,
+            dtype=dtype,
+            shape=shape,
+            shard_rows=max(1, -(-shape[0] // chunk_rows)) * chunk_rows,
+            chunk_rows=chunk_rows,
+            dimensions=dimensions,
+            attributes=_flags(path),
+        )
+
+    @classmethod
+    def of_ragged_shard(cls, spec: Field, shard: int, length: int) -> Layout:
+        path = ragged_path(spec.name, shard)
+        return cls.in_one_file(path, spec.dtype, (length,), (f"values_{shard}",))
+
+    @classmethod
+    def parse(cls, path: str, metadata: dict[str, Any]) -> Layout:
+        return cls(
+            path=path,
+            dtype=metadata["data_type"],
+            shape=tuple(metadata["shape"]),
+            shard_rows=metadata["chunk_grid"]["configuration"]["chunk_shape"][0],
+            chunk_rows=metadata["codecs"][0]["configuration"]["chunk_shape"][0],
+            dimensions=tuple(metadata["dimension_names"]),
+            attributes=metadata["attributes"],
+        )
+
+    def metadata(self) -> dict[str, Any]:
+        sharding = {
+            "chunk_shape": [self.chunk_rows, *self.shape[1:]],
+            "codecs": [_BYTES],
+            "index_codecs": [_BYTES, {"name": "crc32c"}],
+            "index_location": "end",
+        }
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": list(self.shape),
+            "data_type": self.dtype,
+            "chunk_grid": {
+                "name": "regular",
+                "configuration": {"chunk_shape": [self.shard_rows, *self.shape[1:]]},
+            },
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": np.zeros((), self.dtype).item(),
+            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+            "dimension_names": list(self.dimensions),
+            "attributes": self.attributes,
+        }
+
+    @property
+    def row_bytes(self) -> int:
+        return prod(self.shape[1:]) * np.dtype(self.dtype).itemsize
+
+    @property
+    def shards(self) -> int:
+        return -(-self.shape[0] // self.shard_rows)
+
+    def file(self, shard: int) -> str:
+        return f"{self.path}/c.{shard}{'.0' * (len(self.shape) - 1)}"
+
+    def rows_in(self, shard: int) -> int:
+        return min(self.shard_rows, self.shape[0] - shard * self.shard_rows)
+
+    def padding(self, shard: int) -> int:
+        """The zero bytes that fill the shard's last chunk."""
+        return -self.rows_in(shard) % self.chunk_rows * self.row_bytes
+
+    def index(self, shard: int) -> bytes:
+        """The end of the shard's file: each chunk's offset and length, then their CRC32C."""
+        present = -(-self.rows_in(shard) // self.chunk_rows)
+        chunk_bytes = self.chunk_rows * self.row_bytes
+        entries = np.full((self.shard_rows // self.chunk_rows, 2), _ABSENT, "<u8")
+        entries[:present, 0] = np.arange(present) * chunk_bytes
+        entries[:present, 1] = chunk_bytes
+        index = entries.tobytes()
+        return index + google_crc32c.value(index).to_bytes(4, "little")
+
+    def file_size(self, shard: int) -> int:
+        index_bytes = self.shard_rows // self.chunk_rows * 16 + 4
+        return self.rows_in(shard) * self.row_bytes + self.padding(shard) + index_bytes
+
+
+def ragged_path(name: str, shard: int) -> str:
+    return f"{name}/shard_{shard}"
+
+
+def group(attributes: dict[str, Any] | None = None) -> dict[str, Any]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
+
+
+def root(attributes: dict[str, Any], nodes: dict[str, Any]) -> dict[str, Any]:
+    """The root group, with every node's metadata in it as xarray expects."""
+    inline = {"kind": "inline", "must_understand": False, "metadata": dict(sorted(nodes.items()))}
+    return group(attributes) | {"consolidated_metadata": inline}
+
+
+def _flags(name: str) -> dict[str, Any]:
+    """CF attributes for the columns that hold codes."""
+    codes = FLAGS.get(name)
+    if codes is None:
+        return {}
+    return {
+        "flag_values": [int(code) for code in codes],
+        "flag_meanings": " ".join(code.name.lower() for code in codes),
+    }

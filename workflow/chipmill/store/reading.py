@@ -1,0 +1,205 @@
+"""Opening a store."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from chipmill.errors import InputError, WorkError
+from chipmill.model.arrays import Array
+from chipmill.model.fingerprint import fingerprint
+from chipmill.model.schema import Field, Schema
+from chipmill.store import layout
+from chipmill.store.arrays import FixedArray, RaggedArray, damaged
+from chipmill.store.layout import Layout
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
+
+
+def open_store(path: str | os.PathLike[str]) -> Store:
+    """Open a whole store for reading. An unfinished or damaged one is refused."""
+    return Store(path)
+
+
+class Store:
+    """A store on disk. `store[name]` is a field or a column, with NumPy indexing.
+
+    It pickles as its path.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.reload()
+
+    def reload(self) -> None:
+        """Read the metadata again, to see a split or statistics that were saved since."""
+        root = read_root(self.path)
+        for cached in ("rows", "run", "split_id"):
+            self.__dict__.pop(cached, None)
+        self.attributes: dict[str, Any] = root["attributes"]
+        try:
+            self.schema = _schema(self.attributes["schema"])
+            self._arrays = {
+                name: FixedArray(self.path, Layout.parse(name, node))
+                for name, node in root["consolidated_metadata"]["metadata"].items()
+                if node["node_type"] == "array"
+            }
+            self._named = {spec.name: self._field(spec) for spec in self.schema.fields}
+            self._named |= {name: self._arrays[name] for name in self.columns}
+        except (KeyError, TypeError, IndexError, ZeroDivisionError) as error:
+            raise damaged(self.path / layout.METADATA, f"is not valid ({error!r})") from error
+
+    def _field(self, spec: Field) -> Any:
+        if not spec.ragged:
+            return self._arrays[spec.name]
+        shards = [self._arrays[layout.ragged_path(spec.name, n)] for n in range(self.schema.shards)]
+        index = self._arrays[f"{spec.name}/index"]
+        return RaggedArray(spec.shape, index, shards, self.schema.shard_rows)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """The images, masks and other arrays that each row has."""
+        return {spec.name: spec for spec in self.schema.fields}
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of chipmill's own per-row numbers, such as `status`."""
+        return self.attributes["columns"] + (["split"] if "split" in self._arrays else [])
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        """A row for each SEQ: status, scene, split and the rest, then the user's own columns."""
+        from chipmill.store.rows import row_frame
+
+        return row_frame(self)
+
+    def table(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """Return the user's own columns, under their own names, in SEQ order."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        if layout.TABLE not in self._arrays:
+            return pa.table({})
+        try:
+            parquet = pq.ParquetFile(pa.BufferReader(pa.py_buffer(self._arrays[layout.TABLE][:])))
+            return parquet.read(columns=columns)
+        except (pa.ArrowException, OSError) as error:
+            raise damaged(self.path / layout.TABLE, f"cannot be read ({error})") from error
+
+    @cached_property
+    def run(self) -> dict[str, Any]:
+        """The record of the run that wrote the store, such as where its time went."""
+        try:
+            return json.loads((self.path / layout.RUN / layout.METADATA).read_bytes())["attributes"]
+        except (OSError, ValueError, KeyError):
+            return {}
+
+    @cached_property
+    def split_id(self) -> str | None:
+        """The checksum of the present split, under which `attributes["splits"]` describes it."""
+        if "split" not in self._arrays:
+            return None
+        array = self._arrays["split"]
+        tail = bytes(array.layout.padding(0)) + array.layout.index(0)
+        return hashlib.sha256(array[:].tobytes() + tail).hexdigest()
+
+    def show(self, rows: Sequence[int] | Array | None = None, **options: Any) -> Any:
+        """Draw some rows, and return the matplotlib figure."""
+        from chipmill.store import display
+
+        return display.show(self, rows, **options)
+
+    def to_xarray(self) -> Any:
+        """Return the store as a lazy, labelled `xarray.Dataset`."""
+        from chipmill.store import display
+
+        return display.to_xarray(self)
+
+    def _repr_html_(self) -> str:
+        from chipmill.store import display
+
+        return display.summary_html(self)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._named:
+            raise KeyError(f"{self.path} has no {name!r}. It has: {', '.join(self._named)}.")
+        return self._named[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._named
+
+    def __len__(self) -> int:
+        return self.schema.rows
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, fingerprint(self.attributes["checksums"]))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{f.name} {f.dtype} {f.shape}" for f in self.schema.fields)
+        return f"<chipmill store {self.path}: {len(self):,} rows of {fields}>"
+
+
+def _reopen(path: Path, contents: str) -> Store:
+    store = Store(path)
+    if fingerprint(store.attributes["checksums"]) != contents:
+        raise WorkError(f"{path} was replaced after it was opened. Open it again.")
+    return store
+
+
+def _schema(saved: dict[str, Any]) -> Schema:
+    fields = tuple(
+        Field(**spec | {"shape": tuple(spec["shape"]), "channels": tuple(spec["channels"])})
+        for spec in saved["fields"]
+    )
+    for spec in fields:
+        np.dtype(spec.dtype)
+    return Schema(**saved | {"fields": fields})
+
+
+def work_folder(path: Path) -> Path:
+    """Where the unfinished work for a store is."""
+    return path.with_name(f"{path.name}.partial")
+
+
+def is_store(path: Path) -> bool:
+    """Tell whether chipmill wrote this folder, in any version, damaged or not."""
+    for name, marks in ((".", {"format_version", "checksums"}), (layout.RUN, {"chipmill_version"})):
+        try:
+            if marks <= set(json.loads((path / name / layout.METADATA).read_bytes())["attributes"]):
+                return True
+        except (OSError, ValueError, KeyError, TypeError):
+            continue
+    return False
+
+
+def read_root(path: Path) -> dict[str, Any]:
+    if not is_store(path):
+        work = path if path.suffix == ".partial" or not path.name else work_folder(path)
+        if (work / "job.json").is_file():
+            raise WorkError(
+                f"{path} is unfinished. Run the command that began it again; it carries on "
+                f"from the work in {work}."
+            )
+        raise InputError(
+            f"{path} {'is not a chipmill store' if path.exists() else 'does not exist'}."
+        )
+    try:
+        root = json.loads((path / layout.METADATA).read_bytes())
+        found = root["attributes"]["format_version"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise damaged(path / layout.METADATA, f"cannot be read ({error})") from error
+    if found != layout.FORMAT_VERSION:
+        raise InputError(
+            f"{path} has store format {found}, and this chipmill reads format "
+            f"{layout.FORMAT_VERSION}. Upgrade chipmill."
+        )
+    return root

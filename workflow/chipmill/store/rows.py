@@ -1,0 +1,66 @@
+"""A store's per-row values as one DataFrame."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from chipmill.model.arrays import Array
+from chipmill.store.layout import FLAGS
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from chipmill.store.reading import Store
+
+
+def shown_names(store: Store, theirs: Iterable[str]) -> list[str]:
+    """Name the user's columns apart from ours. `split` is ours even before there is one."""
+    theirs = list(theirs)
+    ours = {"seq", "split", *store.columns}
+    taken, names = ours | set(theirs), []
+    for name in theirs:
+        if name in ours:
+            while name in taken:
+                name += "_input"
+            taken.add(name)
+        names.append(name)
+    return names
+
+
+def meanings(store: Store, column: str) -> dict[int, str] | None:
+    """Return the word for each code of one of our columns, or None if it holds plain numbers."""
+    if column == "scene":
+        return dict(enumerate(scene["id"] for scene in store.attributes["scenes"]))
+    if column in FLAGS:
+        return {int(code): code.name.lower() for code in FLAGS[column]}
+    return None
+
+
+def code_counts(store: Store, column: str) -> dict[str, int]:
+    """Count the rows with each word of `status` or `split`."""
+    counts = np.bincount(store[column][:], minlength=256)
+    return {code.name.lower(): int(counts[code]) for code in FLAGS[column]}
+
+
+def row_frame(store: Store) -> pd.DataFrame:
+    import pandas as pd
+
+    ours = {name: _readable(store[name][:], meanings(store, name)) for name in store.columns}
+    frame = pd.DataFrame(ours, copy=False)
+    table = store.table()
+    if table.num_columns:
+        theirs = table.to_pandas().reset_index(drop=True)
+        theirs.columns = shown_names(store, map(str, theirs.columns))
+        frame = pd.concat([frame, theirs], axis=1)
+    return frame.rename_axis("seq")
+
+
+def _readable(values: Array, words: dict[int, str] | None) -> Any:
+    import pandas as pd
+
+    if words is None:
+        return values
+    return pd.Categorical.from_codes(pd.Index(words).get_indexer(values), list(words.values()))

@@ -1,0 +1,60 @@
+"""Checking every byte of a store against its checksums."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from chipmill import progress
+from chipmill.errors import WorkError, bullets
+from chipmill.store import layout
+from chipmill.store.reading import Store, read_root
+
+_READERS = 4
+
+
+def verify(store: Store) -> int:
+    """Return the number of bytes checked, or raise WorkError naming each damaged file."""
+    faults = [
+        f"{name}/{layout.METADATA} is missing or differs from the root's copy"
+        for name, node in read_root(store.path)["consolidated_metadata"]["metadata"].items()
+        if not _holds(store.path / name / layout.METADATA, node)
+    ]
+    if store.split_id not in (None, *store.attributes["splits"]):
+        faults.append("split does not match its checksum")
+    checksums: dict[str, str] = store.attributes["checksums"]
+    sizes = [(store.path / name).stat().st_size for name in checksums]
+    with progress.phase("Verifying", sum(sizes)) as advance, ThreadPoolExecutor(_READERS) as pool:
+        found = pool.map(_sha256, (store.path / name for name in checksums))
+        for name, size, checksum in zip(checksums, sizes, found, strict=True):
+            if checksum != checksums[name]:
+                faults.append(f"{name}{_rows_of(store, name)} does not match its checksum")
+            advance(size)
+    if faults:
+        raise WorkError(
+            f"{store.path} is damaged:\n{bullets(faults)}\n"
+            "Restore it from a copy, or make it again with --overwrite."
+        )
+    return sum(sizes)
+
+
+def _holds(path: Path, expected: object) -> bool:
+    try:
+        return json.loads(path.read_bytes()) == expected
+    except (OSError, ValueError):
+        return False
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _rows_of(store: Store, file: str) -> str:
+    name, _, key = file.partition("/")
+    if name not in store.fields or store.fields[name].ragged:
+        return ""
+    rows = store.schema.shard_range(int(key.split(".")[1]))
+    return f" (rows {rows[0]:,} to {rows[-1]:,})"

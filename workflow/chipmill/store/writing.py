@@ -1,0 +1,159 @@
+"""Files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chipmill.errors import InputError, WorkError
+from chipmill.model.arrays import Array
+from chipmill.progress import byte_size
+from chipmill.store.layout import Layout
+
+
+def unique(folder: Path, stem: str = "") -> Path:
+    """Name a temporary entry that no other process or host will choose."""
+    return folder / f".{stem}{uuid.uuid4().hex}.tmp"
+
+
+def sync(path: Path) -> None:
+    """Flush a file's bytes or a folder's entries to the disk."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(target: Path, scratch: Path | None = None) -> Iterator[Path]:
+    """Give a path to write, which becomes `target` if the block ends well.
+
+    `scratch` is the folder for it meanwhile, on the same file system.
+    """
+    temporary = unique(scratch or target.parent, f"{target.name[:100]}.")
+    try:
+        yield temporary
+        sync(temporary)
+        temporary.replace(target)
+        sync(target.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(target: Path, scratch: Path) -> Iterator[Path]:
+    """Give a folder to fill, which becomes `target` unless another writer gets there first."""
+    temporary = unique(scratch)
+    temporary.mkdir()
+    try:
+        yield temporary
+        for entry in (*temporary.rglob("*"), temporary):
+            sync(entry)
+        try:
+            temporary.rename(target)
+        except OSError:
+            if not target.is_dir():
+                raise
+        sync(target.parent)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def discard(folder: Path) -> None:
+    """Remove a folder so that nobody ever finds half of it under its name."""
+    doomed = unique(folder.parent, f"{folder.name}.")
+    with suppress(FileNotFoundError):
+        folder.rename(doomed)
+    # Also what an earlier call was killed before removing.
+    for entry in folder.parent.iterdir():
+        if len(entry.name) == len(doomed.name) and entry.suffix == ".tmp":  # noqa: SIM102
+            if entry.name.startswith(f".{folder.name}."):
+                shutil.rmtree(entry, ignore_errors=True)
+
+
+def write_json(target: Path, value: Any, scratch: Path | None = None) -> None:
+    with replacing(target, scratch) as path:
+        path.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+
+class ShardFile:
+    """A shard being written from start to end, and its running checksum."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._path = unique(scratch)
+        self._file = self._path.open("wb")
+        self._digest = hashlib.sha256()
+
+    def write(self, values: Array) -> None:
+        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+        self._file.write(data)
+        self._digest.update(data)
+
+    def seal(self, layout: Layout, shard: int) -> str:
+        """End the file as Zarr wants, and return its SHA-256."""
+        self.write(np.zeros(layout.padding(shard), np.uint8))
+        self.write(np.frombuffer(layout.index(shard), np.uint8))
+        if self._file.tell() != layout.file_size(shard):
+            raise WorkError(f"{layout.file(shard)} did not receive each of its rows once.")
+        self._file.close()
+        sync(self._path)
+        return self._digest.hexdigest()
+
+    def move_to(self, target: Path) -> None:
+        # Never its parents: a store that was published meanwhile must not reappear in part.
+        target.parent.mkdir(exist_ok=True)
+        self._path.replace(target)
+        sync(target.parent)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        self._path.unlink(missing_ok=True)
+
+
+def free_bytes(path: Path) -> int:
+    """The room on the disk where `path` is or would be."""
+    return shutil.disk_usage(next(p for p in (path, *path.absolute().parents) if p.exists())).free
+
+
+def check_space(path: Path, needed: int) -> None:
+    free = free_bytes(path)
+    if needed > free:
+        raise InputError(
+            f"{path} needs {byte_size(needed)} of disk, but only {byte_size(free)} is free "
+            "there. Free some space or write elsewhere."
+        )
+
+
+@contextmanager
+def disk_errors(path: Path) -> Iterator[None]:
+    """Turn the system's errors while writing `path` into messages with a remedy."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise WorkError(
+                f"The disk or quota is full while writing {path}. Free some space and run the "
+                "same command again; finished work is kept."
+            ) from error
+        raise WorkError(
+            f"Could not write {path}: {error}. Mend that and run the same command again; "
+            "finished work is kept."
+        ) from error
