@@ -1,0 +1,122 @@
+"""Take a table out of its compression or archive, within limits."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import lzma
+import shutil
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import pyarrow as pa
+
+from chipmill.errors import InputError
+from chipmill.progress import byte_size
+
+MAX_BYTES = 64 * 10**9
+MAX_RATIO = 200
+# A small table may be very repetitive, and cannot do harm.
+ALWAYS_ALLOWED = 64 * 10**6
+
+_OPENERS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\x00": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(str(path), compression="zstd"),
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
+# In order of preference: a Shapefile often travels with a README.txt.
+_TABLE_SUFFIXES = (
+    {".csv", ".tsv", ".tab", ".shp", ".gpkg", ".fgb", ".geojson", ".parquet", ".xlsx"},
+    {".txt", ".json"},
+)
+_SHAPEFILE_PARTS = {".shp", ".shx", ".dbf", ".prj", ".cpg"}
+DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+
+def first_bytes(path: Path, count: int = 16) -> bytes:
+    with path.open("rb") as file:
+        return file.read(count)
+
+
+def unpack(path: Path, source: str, scratch: Callable[[], Path]) -> Path:
+    """Return a plain file that holds the table: `path` itself, or one in a scratch folder."""
+    if not path.is_file():
+        # A pipe can be read only once.
+        with path.open("rb") as pipe:
+            path = _copy(pipe, scratch() / path.name, MAX_BYTES, source)
+    limit = min(MAX_BYTES, max(ALWAYS_ALLOWED, MAX_RATIO * path.stat().st_size))
+    head = first_bytes(path)
+    for magic, opener in _OPENERS.items():
+        if head.startswith(magic):
+            with opener(path) as stream:
+                return _copy(stream, scratch() / path.stem, limit, source)
+    if head.startswith(b"PK\x03\x04"):
+        with zipfile.ZipFile(path) as archive:
+            if not _is_workbook(archive, source):
+                return _extract(archive, scratch(), limit, source)
+    return path
+
+
+def check_workbook(path: Path, source: str) -> None:
+    """Refuse a workbook that expands past the limits. zipfile never reads past a stated size."""
+    limit = min(MAX_BYTES, max(ALWAYS_ALLOWED, MAX_RATIO * path.stat().st_size))
+    with zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > limit:
+            raise _too_large(source, limit)
+
+
+def _is_workbook(archive: zipfile.ZipFile, source: str) -> bool:
+    names = set(archive.namelist())
+    if names & {"xl/workbook.bin", "META-INF/manifest.xml", "Index/Document.iwa"}:
+        raise InputError(f"{source}: this kind of workbook is not read. Save it as .xlsx or CSV.")
+    return "[Content_Types].xml" in names
+
+
+def _extract(archive: zipfile.ZipFile, folder: Path, limit: int, source: str) -> Path:
+    members = {
+        name: member
+        for member in archive.infolist()
+        if not member.is_dir() and not (name := PurePosixPath(member.filename)).name.startswith(".")
+    }
+    groups = ([name for name in members if name.suffix.lower() in kind] for kind in _TABLE_SUFFIXES)
+    tables = next(filter(None, groups), [])
+    if len(tables) != 1:
+        found = f"{len(tables):,} tables ({', '.join(map(str, tables[:5]))})"
+        raise InputError(
+            f"{source} holds {found if tables else 'no table'}. Unzip it and give the one to read."
+        )
+    table = tables[0]
+    wanted = [table]
+    if table.suffix.lower() == ".shp":
+        siblings = (name for name in members if name.with_suffix("") == table.with_suffix(""))
+        wanted = [name for name in siblings if name.suffix.lower() in _SHAPEFILE_PARTS]
+    if sum(members[name].file_size for name in wanted) > limit:
+        raise _too_large(source, limit)
+    for name in wanted:
+        try:
+            stream = archive.open(members[name])
+        except RuntimeError as error:  # a password, or a method that zipfile lacks
+            raise InputError(f"{source}: {name} cannot be unpacked here. Unzip it.") from error
+        with stream, (folder / f"table{name.suffix.lower()}").open("wb") as out:
+            shutil.copyfileobj(stream, out)
+    return folder / f"table{table.suffix.lower()}"
+
+
+def _copy(stream: Any, target: Path, limit: int, source: str) -> Path:
+    with target.open("wb") as out:
+        while block := stream.read(2**20):
+            if out.tell() + len(block) > limit:
+                raise _too_large(source, limit)
+            out.write(block)
+    return target
+
+
+def _too_large(source: str, limit: int) -> InputError:
+    return InputError(
+        f"{source} expands to more than {byte_size(limit)}. The limit is {MAX_RATIO} times the "
+        f"packed size, and {byte_size(MAX_BYTES)}. If it is a real table, give it as plain CSV."
+    )
