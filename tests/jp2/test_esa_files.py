@@ -1,0 +1,44 @@
+"""ESA's own files, which another encoder wrote, against GDAL."""
+
+import numpy as np
+import pytest
+import rasterio
+
+from chipmill.formats.blocks import BlockReader
+from support.blocks import assert_exact, describe, some_cells, windows
+
+
+def check(path, choose, counts):
+    raster, random = describe(path), np.random.default_rng(0)
+    with BlockReader(raster) as reader, rasterio.open(path) as file:
+        for window in choose(windows(raster)):
+            rows = window.row, window.row + window.height
+            expected = file.read(1, window=(rows, (window.col, window.col + window.width)))
+            assert (reader.codestream(window) is not None) == (file.count == 1), path
+            assert_exact(reader, window, None, expected)
+            if file.count == 1:
+                # Where a tile holds anything, aim at it rather than at the empty part.
+                held = np.argwhere(expected != expected[-1, -1])
+                for count in counts if len(held) else counts[:1]:
+                    wanted = some_cells(window, random, count)
+                    if len(held):
+                        wanted[tuple(random.choice(held) * wanted.shape // expected.shape)] = True
+                    assert_exact(reader, window, wanted, expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["T29UNU*AOT_10m", "T29UNU*SCL_20m", "T29UNU*B04_60m", "T56LMM*B08_10m"]
+)
+def test_corner_edge_and_inner_tiles_are_exact(shared_data, name):
+    (path,) = (shared_data / "safe").rglob(f"{name}.jp2")
+    check(path, lambda tiles: [tiles[0], tiles[len(tiles) // 3], tiles[-3], tiles[-1]], (1, 6))
+
+
+@pytest.mark.slow
+def test_every_tile_of_every_file_is_exact(shared_data):
+    paths = sorted((shared_data / "safe").rglob("*.jp2"))
+    assert len(paths) >= 45
+    for path in paths:
+        # Files of three components are GDAL's to read in any case.
+        colour = "TCI" in path.name or "PVI" in path.name
+        check(path, lambda tiles, colour=colour: tiles[:: 40 if colour else 1], (1, 3, 20))

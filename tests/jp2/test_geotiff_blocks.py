@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+import rasterio
+
+from chipmill.errors import ReadError
+from chipmill.formats import blocks
+from chipmill.formats.blocks import BlockReader, block_shape
+from support.blocks import assert_all_exact, assert_exact, describe, no_cells, noise, windows, write
+
+TILED = {"tiled": True, "blockxsize": 64, "blockysize": 48}
+DEFLATE = {"compress": "deflate", "predictor": 2}
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        TILED,
+        {"compress": "deflate", "blockysize": 7},
+        {**DEFLATE, "blockysize": 150},
+        {**DEFLATE, **TILED},
+        {**DEFLATE, **TILED, "interleave": "band"},
+        {**DEFLATE, **TILED, "endianness": "big"},
+        {**DEFLATE, **TILED, "bigtiff": "yes"},
+        {**DEFLATE, "bigtiff": "yes", "endianness": "big", "blockysize": 1},
+        {"driver": "COG", "compress": "deflate", "blocksize": 128},
+        {"compress": "lzw", **TILED},
+        {"compress": "zstd", "blockysize": 5},
+    ],
+    ids=str,
+)
+def test_every_layout_is_exact(tmp_path, dtype, options):
+    pixels = noise(450, 210, dtype).reshape(3, 150, 210)
+    assert_all_exact(describe(write(tmp_path / "3.tif", pixels, **options), 2), pixels[1])
+    assert_all_exact(describe(write(tmp_path / "1.tif", pixels[0], **options)), pixels[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ({"tiled": True, "blockxsize": 256, "blockysize": 256}, (1024, 1024)),
+        ({"tiled": True, "blockxsize": 1024, "blockysize": 1024}, (1024, 1024)),
+        ({"blockysize": 3}, (951, 1100)),
+    ],
+)
+def test_blocks_are_whole_pieces_of_about_a_megapixel(tmp_path, options, shape):
+    pixels = noise(1050, 1100)
+    raster = describe(write(tmp_path / "a.tif", pixels, **DEFLATE, zlevel=1, **options))
+    assert block_shape(raster) == shape
+    assert_all_exact(raster, pixels)
+
+
+def test_fifteen_bit_samples_are_exact(tmp_path):
+    pixels = noise(100, 100)
+    path = write(tmp_path / "a.tif", pixels, compress="deflate", nbits=15, **TILED)
+    assert_all_exact(describe(path), pixels)
+
+
+@pytest.mark.parametrize("compress", ["deflate", "lzw"])
+def test_tagged_nodata_and_sparse_tiles_are_zero(tmp_path, compress):
+    pixels = noise(100, 200)
+    pixels[:60, :70] = 65535
+    path = write(tmp_path / "a.tif", pixels, compress=compress, nodata=65535, sparse_ok=1, **TILED)
+    assert_all_exact(describe(path), np.where(pixels == 65535, 0, pixels))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_a_huge_single_strip_is_decoded_once(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(blocks, "_LARGEST_PIECE", 2**20)
+    pixels = noise(2100, 1030, dtype)
+    path = write(tmp_path / "a.tif", pixels, compress="deflate", zlevel=1, blockysize=2100)
+    raster = describe(path)
+    assert np.prod(block_shape(raster)) <= 2**20
+    assert_all_exact(raster, pixels, counts=())
+    with BlockReader(raster) as reader:
+        first, *_, last = windows(raster)
+        reader.read(first)
+        path.write_bytes(b"")
+        assert_exact(reader, last, None, pixels[last.row :, last.col :])
+
+
+@pytest.mark.parametrize("compress", ["deflate", "zstd"])
+def test_a_broken_tile_raises_only_where_it_is_wanted(tmp_path, compress):
+    pixels = noise(96, 128)
+    path = write(tmp_path / "a.tif", pixels, compress=compress, **TILED)
+    with rasterio.open(path) as file:
+        offset = int(file.get_tag_item("BLOCK_OFFSET_1_1", "TIFF", 1))
+    data = bytearray(path.read_bytes())
+    data[offset : offset + 100] = bytes(100)
+    path.write_bytes(data)
+    (window,) = windows(describe(path))
+    wanted = ~no_cells(window)
+    wanted[48 // blocks.CELL :, 64 // blocks.CELL :] = False
+    with BlockReader(describe(path)) as reader:
+        assert_exact(reader, window, wanted, pixels)
+        with pytest.raises(ReadError, match=r"a\.tif"):
+            reader.read(window)
