@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from chipmill import progress
-from chipmill.runtime.settings import ClusterSettings
+from chipmill.errors import InputError
+from chipmill.progress import counted
+from chipmill.runtime import gpus, limits, report, worker
+from chipmill.runtime.processes import WorkerProcess
+from chipmill.runtime.settings import Backend, ClusterSettings
+
+if TYPE_CHECKING:
+    from chipmill.runtime.roster import Roster
+    from chipmill.runtime.supply import Supply
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -29,37 +42,60 @@ class Runtime:
     """Runs tasks, on a cluster that starts when it is first needed and ends with the block.
 
     `threaded` says that tasks release the GIL and use `worker.threads()` threads, so that a few
-    workers can fill many cores.
+    workers can fill many cores. Dask is imported only once a cluster is needed.
     """
 
     def __init__(
         self, settings: ClusterSettings, client: Any = None, *, threaded: bool = False
     ) -> None:
-        self._settings, self._client, self._stack = settings, client, ExitStack()
+        self._settings, self._client, self._threaded = settings, client, threaded
+        self._external = client is not None or settings.scheduler is not None
+        self._stack = ExitStack()
+        self._backend: Backend | None = None
+        self._roster: Roster | None = None
+        self._processes: list[WorkerProcess] = []
+        self._imports: Sequence[str] = ()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *failure: object) -> None:
-        self._stack.close()
+    def __exit__(self, *failure: Any) -> None:
+        self._roster = None
+        self._stack.__exit__(*failure)
 
     @property
-    def backend(self) -> Literal["cpu", "cuda"]:
+    def backend(self) -> Backend:
         """The backend, chosen and logged on first use. Raises InputError if it cannot be had."""
-        return "cpu"
+        if self._backend is None:
+            backend, reason = self._choose_backend()
+            if self._roster:
+                self._roster.require_backend(backend)
+            log.info("Backend: %s (%s)", backend, reason)
+            self._backend = backend
+        return self._backend
+
+    def prepare(self, *modules: str) -> None:
+        """Let a local worker start up and import these modules while the caller plans.
+
+        Optional, instant, and harmless if no cluster follows.
+        """
+        self._imports = modules
+        elsewhere = self._external or self._settings.jobqueue or self._roster
+        backend = self._settings.backend
+        if not elsewhere and (backend == "cpu" or (backend == "auto" and not gpus.survey().gpus)):
+            self._spawn(1)
 
     def start(self, *, tasks: int, paths: Iterable[Path] = ()) -> None:
         """Have workers for about so many tasks, and check that they can see the paths.
 
-        A later call only checks its paths.
+        A later call only checks its paths. For a path that does not exist yet, its nearest
+        folder that does is checked.
         """
-        if self._client is None:
-            from distributed import Client, LocalCluster
-
-            cluster = LocalCluster(
-                n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
-            )
-            self._client = self._stack.enter_context(Client(self._stack.enter_context(cluster)))
+        roster = self._roster or self._open(max(tasks, 1))
+        if self._settings.backend == "cuda":
+            _ = self.backend
+        if not roster.supply.local:
+            roster.require_paths(_nearest_existing(path) for path in paths)
 
     def run(
         self, label: str, tasks: Iterable[Task[T]], *, total: float, light: bool = False
@@ -69,16 +105,147 @@ class Runtime:
         `total` is the sum of their weights. `tasks` is consumed only a little ahead of the
         workers. `light` work is not worth starting a cluster for, and runs here if none is up.
         """
+        count = len(tasks) if isinstance(tasks, Sized) else sys.maxsize
+        if count and not light:
+            self.start(tasks=count)
         with progress.phase(label, total) as advance:
-            if not light:
-                self.start(tasks=1)
-            for task in tasks:
-                if self._client is None:
-                    yield task.function(*task.args)
-                else:
-                    yield self._client.submit(task.function, *task.args, pure=False).result()
-                advance(task.weight)
+            if self._roster is None:
+                yield from (_run_here(task, advance) for task in tasks)
+                return
+            from chipmill.runtime.dispatch import Dispatcher
+
+            with closing(Dispatcher(self._roster, tasks, advance)) as dispatcher:
+                self._stack.callback(dispatcher.close)  # the caller may abandon this generator
+                yield from dispatcher.results()
 
     def on_each_worker(self, function: Callable[..., T], *args: Any) -> dict[str, T]:
-        """Call the function once on every worker, and return its results by worker name."""
-        return self._client.run(function, *args)
+        """Call the function once on every worker, and return its results by worker name.
+
+        A worker that joins later makes the same call before its first task.
+        """
+        return (self._roster or self._open(sys.maxsize)).on_each(function, args)
+
+    def _choose_backend(self) -> tuple[Backend, str]:
+        asked, jobqueue = self._settings.backend, self._settings.jobqueue
+        if asked == "cpu":
+            return "cpu", "as asked"
+        if self._external:
+            members = (self._roster or self._open(1)).members.values()
+            if asked == "cuda":
+                return "cuda", "as asked"
+            if all(member.profile and member.profile.gpu_worker for member in members):
+                return "cuda", "every worker has a GPU"
+            return "cpu", "not every worker is a `dask cuda worker` with a usable GPU"
+        if jobqueue:
+            if jobqueue.gpus:
+                return "cuda", f"each job asks for {counted(jobqueue.gpus, 'GPU')}"
+            return "cpu", "the jobs ask for no GPU"
+        return _local_backend(insist=asked == "cuda")
+
+    def _open(self, tasks: int) -> Roster:
+        settings = self._settings
+        if settings.performance_report:
+            report.check_destination(settings.performance_report)
+        supply = self._supply(tasks)
+        from chipmill.runtime.roster import Roster
+
+        roster = Roster(supply, settings.wait, self._backend)
+        roster.wait_for(supply.wanted)
+        members = roster.members.values()
+        threads = sum(member.threads * member.slots for member in members)
+        log.info("Cluster: %s, %s", counted(len(members), "worker"), counted(threads, "thread"))
+        if settings.performance_report:
+            self._stack.enter_context(
+                report.performance_report(supply.client, settings.performance_report)
+            )
+        self._roster = roster
+        return roster
+
+    def _supply(self, tasks: int) -> Supply:
+        settings, stack = self._settings, self._stack
+        if self._external:
+            from chipmill.runtime import external
+            from chipmill.runtime.supply import Supply
+
+            if self._client is not None:
+                return Supply(external.borrow(self._client), settings.workers or 1)
+            client = external.connect(str(settings.scheduler), settings.wait, stack)
+            return Supply(client, settings.workers or 1)
+        backend = self.backend
+        if settings.jobqueue:
+            from chipmill.runtime.jobs import BatchJobs
+
+            return BatchJobs(settings, settings.jobqueue, backend, tasks, self._threaded, stack)
+        if backend == "cuda":
+            devices = _devices(settings.workers, tasks)
+            from chipmill.runtime.cuda import LocalGpus
+
+            return LocalGpus(settings, devices, stack)
+        self._spawn(self._cpu_workers(tasks))  # first, so that they import while we do
+        from chipmill.runtime.local import LocalCpus
+
+        return LocalCpus(settings, self._processes, stack)
+
+    def _cpu_workers(self, tasks: int) -> int:
+        cores, asked = limits.cores(), self._settings.workers
+        count = asked or limits.worker_count(cores, limits.memory(), threaded=self._threaded)
+        if min(count, tasks) > cores:
+            log.warning(
+                "%d workers share %s; fewer would be faster.", count, counted(cores, "core")
+            )
+        return min(count, tasks)
+
+    def _spawn(self, count: int) -> None:
+        while len(self._processes) < count:
+            self._processes.append(WorkerProcess(self._imports))
+            self._stack.callback(self._processes[-1].kill)
+
+
+def _local_backend(*, insist: bool) -> tuple[Backend, str]:
+    survey = gpus.survey()
+    if survey.simulated:
+        if insist:
+            return "cuda", "in numba's simulator, since NUMBA_ENABLE_CUDASIM is set"
+        return "cpu", "NUMBA_ENABLE_CUDASIM is set, and only --backend cuda uses the simulator"
+    if survey.problem is None:
+        names = ", ".join(dict.fromkeys(gpu.name for gpu in survey.gpus))
+        return "cuda", f"{counted(len(survey.gpus), 'GPU')}: {names}"
+    if insist:
+        raise InputError(
+            f"The cuda backend cannot run: {survey.problem}. {survey.remedy}; or use --backend cpu."
+        )
+    return "cpu", f"{survey.problem}. {survey.remedy}" if survey.gpus else survey.problem
+
+
+def _devices(workers: int | None, tasks: int) -> list[str]:
+    """Return the GPUs to start workers on, as CUDA_VISIBLE_DEVICES names them."""
+    if gpus.simulating():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").count(",") + 1
+        return [str(index) for index in range(workers or min(visible, tasks))]
+    devices = [gpu.id for gpu in gpus.survey().gpus]
+    if workers and workers > len(devices):
+        raise InputError(
+            f"{workers} workers need a GPU each, but this process sees "
+            f"{counted(len(devices), 'GPU')}. Lower --workers, or leave it out."
+        )
+    return devices[: workers or tasks]
+
+
+def _nearest_existing(path: Path) -> str:
+    path = Path(path).absolute()
+    return str(next(place for place in (path, *path.parents) if place.exists()))
+
+
+def _run_here(task: Task[T], advance: progress.Advance) -> T:
+    shown = 0.0
+
+    def show(fraction: float) -> None:
+        nonlocal shown
+        if fraction > shown:
+            advance((fraction - shown) * task.weight)
+            shown = fraction
+
+    with worker.hosted_by(worker.Host(threads=limits.cores(), report=show)):
+        result = task.function(*task.args)
+    show(1.0)
+    return result

@@ -2,9 +2,63 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import re
+from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Backend = Literal["cpu", "cuda"]
+
+
+class JobQueueSettings(BaseModel):
+    """Batch jobs that the run submits, and that bring its workers."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    system: Literal["slurm", "pbs"] = Field(description="The batch system.")
+    jobs: int = Field(1, ge=1, description="Jobs to keep queued or running, at most.")
+    cores: int = Field(8, ge=1, description="CPU cores for each job.")
+    memory: str = Field("8GB", description="Memory for each job.")
+    gpus: int = Field(
+        0, ge=0, description="GPUs for each job. With any, the job runs `dask cuda worker`."
+    )
+    walltime: str = Field(
+        "01:00:00", description="Each job's time limit, in quotes. A job that ends is replaced."
+    )
+    queue: str | None = Field(None, description="The partition or queue.")
+    account: str | None = Field(None, description="The account to charge.")
+    interface: str | None = Field(
+        None, description="The network interface of the scheduler and the workers, such as ib0."
+    )
+    directives: tuple[str, ...] = Field(
+        (), description="More `#SBATCH` or `#PBS` lines, without that prefix."
+    )
+    prologue: tuple[str, ...] = Field(
+        (), description="Shell lines that run before the worker, such as `module load cuda`."
+    )
+    python: str | None = Field(
+        None, description="The command that starts Python on the nodes. Default: this Python."
+    )
+    logs: Path = Field(
+        Path("chipmill-logs"),
+        description="A folder that the nodes share, for the jobs' logs and the run's TLS key.",
+    )
+
+    @field_validator("memory")
+    @classmethod
+    def _has_a_unit(cls, value: str) -> str:
+        if not re.fullmatch(r"(?=.*[1-9])\d+(\.\d+)? ?[MGT]i?B?", value, re.IGNORECASE):
+            raise ValueError("write an amount with its unit, such as 16GB")
+        return value
+
+    @field_validator("walltime", mode="before")
+    @classmethod
+    def _is_a_time(cls, value: object) -> object:
+        # YAML reads an unquoted 1:30:00 as the number 5400, which Slurm would take for minutes.
+        if not isinstance(value, str) or not re.fullmatch(r"(\d+-)?\d+:[0-5]\d:[0-5]\d", value):
+            raise ValueError('write hours, minutes and seconds in quotes, such as "01:30:00"')
+        return value
 
 
 class ClusterSettings(BaseModel):
@@ -12,6 +66,58 @@ class ClusterSettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    backend: Literal["auto", "cpu", "cuda"] = Field("auto", description="What runs the kernels.")
-    workers: int | None = Field(None, ge=1, description="Worker processes.")
-    scheduler: str | None = Field(None, description="A running scheduler's address or file.")
+    backend: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="What runs the kernels. `auto` takes GPUs where they are usable."
+    )
+    workers: int | None = Field(
+        None,
+        ge=1,
+        description="Local worker processes; by default one for each GPU or for each 8 cores. "
+        "With a scheduler, how many workers to wait for before starting.",
+    )
+    scheduler: str | None = Field(
+        None, min_length=1, description="A running Dask scheduler's address or scheduler file."
+    )
+    jobqueue: JobQueueSettings | None = Field(
+        None, description="Submit Slurm or PBS jobs that bring the workers."
+    )
+    wait: float = Field(
+        1800,
+        gt=0,
+        description="Seconds to wait for workers, at the start or after the last has gone.",
+    )
+    dashboard: str | Literal[False] = Field(
+        "127.0.0.1:8787",
+        description="`HOST:PORT` or `PORT` of the dashboard, or `false`. It has no password, so "
+        "name a host other than loopback only on a network that you trust.",
+    )
+    tls: bool = Field(
+        False,
+        description="Use TLS with per-run credentials for a local cluster too, which keeps other "
+        "users of the machine out. `jobqueue` always does.",
+    )
+    performance_report: Path | None = Field(
+        None, description="Save Dask's performance report to this HTML file."
+    )
+
+    @field_validator("dashboard", mode="before")
+    @classmethod
+    def _is_an_address(cls, value: object) -> object:
+        if value is False:
+            return value
+        match = re.fullmatch(r"(?:([\w.-]*):)?(\d+)", "8787" if value is True else str(value))
+        if not match or int(match[2]) > 65535:
+            raise ValueError("write HOST:PORT, PORT or false")
+        return f"{match[1] or '127.0.0.1'}:{match[2]}"
+
+    @model_validator(mode="after")
+    def _has_one_source_of_workers(self) -> Self:
+        if self.jobqueue is None:
+            return self
+        if self.scheduler:
+            raise ValueError("`scheduler` and `jobqueue` both supply workers; keep one")
+        if self.workers:
+            raise ValueError("with `jobqueue`, set its `jobs` instead of `workers`")
+        if self.backend == "cuda" and not self.jobqueue.gpus:
+            raise ValueError("the cuda backend needs jobs with GPUs; set `gpus` under `jobqueue`")
+        return self

@@ -2,15 +2,45 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from time import perf_counter
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from time import monotonic, perf_counter
+
+from chipmill.errors import WorkError
+from chipmill.runtime import limits
+
+_SECONDS_BETWEEN_REPORTS = 0.5
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Host:
+    """What the runtime lends to the task that it is running."""
+
+    threads: int
+    report: Callable[[float], None] = lambda fraction: None
+    stopped: Callable[[], bool] = lambda: False
+    monitors: list[Monitor] = field(default_factory=list)
+
+
+_host: ContextVar[Host | None] = ContextVar("host", default=None)
+
+
+@contextmanager
+def hosted_by(host: Host) -> Iterator[None]:
+    token = _host.set(host)
+    try:
+        yield
+    finally:
+        _host.reset(token)
 
 
 def threads() -> int:
-    """Return how many threads the calling task may keep busy."""
-    return len(os.sched_getaffinity(0))
+    """Return how many threads the calling task may keep busy. Ask in the task's own thread."""
+    host = _host.get()
+    return host.threads if host else limits.cores()
 
 
 class Monitor:
@@ -18,13 +48,30 @@ class Monitor:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
+        self._lock = threading.Lock()
+        self._next_report = 0.0
+        self._host = _host.get()
+        if self._host:
+            self._host.monitors.append(self)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         """Add the time spent inside to `seconds[name]`, and show it in the dashboard."""
         start = perf_counter()
-        yield
-        self.seconds[name] = self.seconds.get(name, 0.0) + perf_counter() - start
+        try:
+            yield
+        finally:
+            spent = perf_counter() - start
+            with self._lock:
+                self.seconds[name] = self.seconds.get(name, 0.0) + spent
 
     def progress(self, fraction: float) -> None:
         """Tell the driver how far the task is; raises if the run has been stopped."""
+        if self._host is None:
+            return
+        if self._host.stopped():
+            raise WorkError("The run was stopped.")
+        with self._lock:
+            if (now := monotonic()) >= self._next_report:
+                self._next_report = now + _SECONDS_BETWEEN_REPORTS
+                self._host.report(min(float(fraction), 1.0))

@@ -1,0 +1,113 @@
+"""What every scheduler that we start has in common: its dashboard, its client and its silence."""
+
+from __future__ import annotations
+
+import getpass
+import ipaddress
+import logging
+import os
+import socket
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from distributed import Client
+
+from chipmill.errors import InputError
+from chipmill.runtime.settings import ClusterSettings
+
+log = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
+# A worker always serves HTTP, without a password, and by default on every interface.
+PRIVATE_HTTP = f"{LOOPBACK}:0"
+
+_NOISY = ("distributed", "dask_cuda", "dask_jobqueue", "bokeh", "tornado", "asyncio")
+_SECONDS_TO_CLOSE = 3
+
+
+@contextmanager
+def quiet_dask() -> Iterator[None]:
+    """Silence Dask's loggers, unless we are debugging. What matters, we say ourselves."""
+    levels = {}
+    if not log.isEnabledFor(logging.DEBUG):
+        for name in {*_NOISY, *logging.root.manager.loggerDict}:
+            if name.partition(".")[0] in _NOISY:
+                logger = logging.getLogger(name)
+                levels[logger] = logger.level
+                logger.setLevel(logging.CRITICAL + 1)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+
+
+def http_address(settings: ClusterSettings) -> str:
+    return settings.dashboard or PRIVATE_HTTP
+
+
+def host(make: Callable[[], Any], settings: ClusterSettings, stack: ExitStack) -> Client:
+    """Start the cluster that `make` returns, and a client of it. Both end with the stack."""
+    stack.enter_context(quiet_dask())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Port .* is already in use")
+        try:
+            cluster = make()
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"Dask could not start ({error}). Check the `cluster` section of the config."
+            ) from error
+    stack.callback(close, cluster)
+    client = Client(cluster, set_as_default=False)
+    stack.callback(close, client)
+    if settings.dashboard:
+        _serve_dashboard(cluster.scheduler)
+        client.get_task_stream(start=0, stop=0)  # starts the record that the dashboard draws
+    return client
+
+
+def close(closable: Any) -> None:
+    """Close a client or a cluster. A failure here must not hide how the run itself ended."""
+    try:
+        closable.close(timeout=_SECONDS_TO_CLOSE)
+    except Exception:
+        log.debug("Could not close %s", type(closable).__name__, exc_info=True)
+
+
+class _DashboardOnDemand:
+    """Loads the dashboard at its first visit, because importing bokeh slows every start."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+
+    def find_handler(self, request: Any, **options: Any) -> Any:
+        from distributed.dashboard.scheduler import connect
+
+        router = self._scheduler.http_application
+        router.applications.remove(self)
+        connect(router, self._scheduler.http_server, self._scheduler)
+        return router.find_handler(request, **options)
+
+
+def _serve_dashboard(scheduler: Any) -> None:
+    scheduler.http_application.add_application(_DashboardOnDemand(scheduler))
+    address, port = scheduler.http_server.address, scheduler.http_server.port
+    if not ipaddress.ip_address(address).is_loopback:
+        name = socket.gethostname() if ipaddress.ip_address(address).is_unspecified else address
+        log.warning("Dashboard, open to the network: http://%s:%d/status", name, port)
+        return
+    log.info("Dashboard: http://%s:%d/status", address, port)
+    log.info("  from another machine: %s", tunnel(address, port))
+
+
+def tunnel(address: str, port: int) -> str:
+    """Return the SSH command that brings a loopback port of this machine to the user's own."""
+    user, node, jump = "", socket.gethostname(), ""
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        user = f"{getpass.getuser()}@"
+    login = os.environ.get("SLURM_SUBMIT_HOST") or os.environ.get("PBS_O_HOST")
+    if login and login.partition(".")[0] != node.partition(".")[0]:
+        jump = f"-J {user}{login} "
+    return f"ssh -N -L {port}:{address}:{port} {jump}{user}{node}"
