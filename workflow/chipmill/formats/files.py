@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from chipmill.errors import ReadError
+from chipmill.errors import InputError, ReadError
 from chipmill.formats import redact, remote, zips
 from chipmill.model.scene import File
 
@@ -102,14 +102,14 @@ def open_bytes(file: File) -> Iterator[Bytes]:
 
 
 def read_small(file: File, limit: int) -> bytes:
-    """Return a whole document, refusing one of more than `limit` bytes before reading it."""
+    """Return a whole document, or raise `InputError` if it has more than `limit` bytes."""
     if file.remote:
         data = remote.download(file, limit)
     else:
         with open_bytes(file) as source:
             data = source.read(0, source.size) if source.size <= limit else None
     if data is None:
-        raise ReadError(
+        raise InputError(
             f"{file}: larger than the limit of {limit // 2**20} MiB for this kind of file. "
             "Check that it is the right file."
         )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from pathlib import Path
 
-from chipmill.errors import ReadError
+from chipmill.errors import InputError, ReadError
 from chipmill.model.scene import File
 
 Read = Callable[[int, int], bytes]
@@ -25,10 +25,12 @@ _FEED = 2**16
 
 
 def members(path: str) -> Mapping[str, zipfile.ZipInfo]:
-    """Return an archive's files by name, or raise `ReadError`."""
+    """Return an archive's files by name. Raises `ReadError`, or `InputError` past a limit."""
     try:
         facts = Path(path).stat()
         return _members(path, (facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns))
+    except InputError:
+        raise
     except OSError as error:
         raise _broken(path, error.strerror or str(error)) from error
     except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
@@ -128,7 +130,7 @@ class MemberBytes:
 def _members(path: str, _version: tuple[int, ...]) -> Mapping[str, zipfile.ZipInfo]:
     with Path(path).open("rb") as stream:
         if _directory_bytes(stream.seek(0, 2), stream.seek, stream.read) > MAX_DIRECTORY_BYTES:
-            raise ReadError(
+            raise InputError(
                 f"{path}: its list of members is past the limit of "
                 f"{MAX_DIRECTORY_BYTES // 2**20} MiB. Unzip the archive first."
             )

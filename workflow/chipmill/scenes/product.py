@@ -1,0 +1,50 @@
+"""Products: scenes as they are known before any of their rasters is opened."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from chipmill.model.scene import File
+
+SCL = "SCL"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Asset:
+    """Where one band, or SCL, is kept at one resolution."""
+
+    band: str
+    file: File
+    index: int | None = None  # its number in a file of several bands
+    metres: int | None = None  # as its name says
+    # As a STAC item states them: reflectance is `raw * scale + offset`.
+    scale: float | None = None
+    offset: float | None = None
+    offset_applied: bool = False  # the pixels are already corrected, whatever `offset` says
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Product:
+    """The files of one scene, and what their names or their STAC item say of it."""
+
+    id: str
+    source: str  # a path or URL, without credentials
+    acquired: datetime | None = None  # in UTC
+    # Degrees west, south, east, north. West is the greater across the antimeridian.
+    bbox: tuple[float, float, float, float] | None = None
+    assets: tuple[Asset, ...] = ()
+    is_item: bool = False
+    key: str = ""  # what its files' names share, such as T30UVE_20190627T113321
+    esa_name: str | None = None
+    tile: str | None = None  # such as 30UVE
+    baseline: str | None = None  # such as 04.00
+    level_1c: bool = False
+    metadata: tuple[File, ...] = ()  # documents that may be its MTD_MSIL2A.xml or MTD_MSIL1C.xml
+    manifest: File | None = None
+    unreadable: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def remote(self) -> bool:
+        return any(asset.file.remote for asset in self.assets)
