@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import logging
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from chipmill.errors import InputError
 from chipmill.formats.tables import Table
 from chipmill.formats.tables.header import is_number
 from chipmill.formats.tables.table import name_key
+
+log = logging.getLogger(__name__)
 
 TILE_COLUMN = "TCI_FILENAME"
 
@@ -64,15 +67,14 @@ def is_point_header(row: Sequence[str], x: str | None, y: str | None) -> bool:
         cells = {name_key(cell) for cell in row}
         if {name_key(x), name_key(y)} <= cells:
             return True
-    # Most rows are data, which is cheaper to rule out than to parse.
-    if sum(map(is_number, row)) * 2 >= len(row):
-        return False
-    return bool(_pairs(row, row)) or any(name_key(cell) in _WKT_NAMES for cell in row)
+    words = [cell for cell in row if not is_number(cell)]
+    return bool(_pairs(words, words)) or any(name_key(cell) in _WKT_NAMES for cell in words)
 
 
 def named_pair(table: Table, x: str, y: str) -> Pair:
     """Take the columns that the user named."""
-    names, problems = [], []
+    names: list[str] = []
+    problems: list[str] = []
     for name, flag in ((x, "--x"), (y, "--y")):
         try:
             names.append(named_column(table, name, flag))
@@ -84,6 +86,8 @@ def named_pair(table: Table, x: str, y: str) -> Pair:
         raise InputError(f"--x and --y both name the column {names[0]}. Give two columns.")
     roles = [_role(name) for name in names]
     if roles[0] and roles[1] and roles[0][0] == roles[1][0]:
+        if roles[0][1] > roles[1][1]:
+            log.warning("--x is east and --y is north, so %s and %s seem swapped.", *names)
         return Pair(names[0], names[1], roles[0][0], roles[0][2])
     return Pair(names[0], names[1], "plain")
 

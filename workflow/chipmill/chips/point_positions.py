@@ -142,7 +142,7 @@ def _advice(pair: Pair, x: Floats, y: Floats) -> str:
 def _preference(crs: CRS | None, tiled: bool) -> tuple[Family, ...]:
     if crs is not None and crs.is_projected:
         if crs.utm_zone:
-            return "utm", "plain", "british", "degrees"
+            return "utm", "plain", "degrees", "british"
         return "british", "plain", "utm", "degrees"
     # The tile's own coordinates need no transformation; degrees need no datum grid.
     if tiled and crs is None:

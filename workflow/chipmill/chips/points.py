@@ -116,8 +116,9 @@ def _coordinates(table: Table, layout: Layout) -> tuple[Table, Floats, Floats]:
 
 def _data_rows(table: Table, names: tuple[str, str], axes: tuple[Numbers, Numbers]) -> Bools:
     data = np.ones(len(table), bool)
-    if all(_UNIT.fullmatch(table.cell(name, 0)) for name in names):
-        log.warning("%s: taken as the columns' units, not as a point.", table.where(0))
+    ruled = not "".join(table.cell(name, 0) for name in table.columns.column_names).strip("-=: ")
+    if all(_UNIT.fullmatch(cell := table.cell(name, 0)) or (ruled and cell) for name in names):
+        log.warning("%s: taken as part of the header, not as a point.", table.where(0))
         data[0] = False
     last = len(table) - 1
     label = next(filter(None, (table.cell(name, last) for name in table.columns.column_names)), "")

@@ -72,7 +72,9 @@ def from_frame(frame: Any) -> Table:
 
 def _column(series: Any) -> pa.Array:
     if series.dtype.name == "geometry":
-        return pa.array(series.array.to_wkb(), pa.large_binary())
+        import shapely
+
+        return pa.array(shapely.to_wkb(series.to_numpy()), pa.large_binary())
     try:
         return pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError, UnicodeError):

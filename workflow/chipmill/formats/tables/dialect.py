@@ -69,6 +69,8 @@ def sniff(path: Path, source: str, test: HeaderTest | None) -> Dialect:
     text = codecs.getincrementaldecoder("utf-8")().decode(sample, len(sample) < _SAMPLE_BYTES)
     marks = len(text) - len(text := text.lstrip("\ufeff"))
     lines = io.StringIO(text, newline="").readlines()
+    if len(sample) == _SAMPLE_BYTES:
+        lines.pop()  # It may be cut short.
     separators, skipped = _SEPARATORS, 0
     if stated := _STATED.match(text):
         separators, skipped = stated[1], 1
@@ -82,6 +84,8 @@ def sniff(path: Path, source: str, test: HeaderTest | None) -> Dialect:
         raise InputError(f"{source} has no header. Its first line should name the columns.")
     start, end = reading.ends[index - 1] if index else skipped, reading.ends[index]
     header = reading.rows[index]
+    if reading.separator == " " and header[0] == "#":  # as NumPy writes it
+        header = header[1:]
     width = reading.usual_width(index + 1)[0]
     return Dialect(
         separator=reading.separator,
@@ -111,7 +115,7 @@ def _read(lines: Sequence[str], skipped: int, separator: str) -> _Reading:
 
 
 def _recognise(readings: list[_Reading], test: HeaderTest | None) -> tuple[_Reading, int] | None:
-    for reading in readings if test else ():
+    for reading in readings:
         if test and (index := recognised_header(reading.rows, test)) is not None:
             return reading, index
     return None

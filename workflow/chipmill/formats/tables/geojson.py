@@ -41,7 +41,7 @@ def read_json(path: Path, source: str) -> Table:
     for row, item in enumerate(items):
         try:
             x[row], y[row] = _position(item.get("geometry"))
-        except (TypeError, ValueError, LookupError, AttributeError, OverflowError):
+        except (TypeError, ValueError, LookupError, AttributeError):
             shape = item["geometry"]
             kind = shape.get("type", "Point") if isinstance(shape, dict) else "Point"
             others[row] = "malformed value" if kind == "Point" else kind
@@ -94,8 +94,14 @@ def _position(shape: Any) -> tuple[float, float]:
         raise ValueError(kind)
     if not isinstance(position, list):
         raise TypeError(position)
-    x, y = (np.nan if value in (None, "") else float(value) for value in position[:2])
-    return x, y
+    return _number(position[0]), _number(position[1])
+
+
+def _number(value: Any) -> float:
+    try:
+        return np.nan if value is None else float(value)
+    except (ValueError, OverflowError):
+        return np.nan
 
 
 def _records(records: list[dict[str, Any]], source: str, word: str) -> Table:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from statistics import median_high
 
-ROWS_SEARCHED = 1000
+ROWS_SEARCHED = 300
 
 Row = Sequence[str]
 # Says whether a row holds the column names that the caller is looking for.
@@ -25,14 +25,17 @@ def filled_width(row: Row) -> int:
 
 
 def recognised_header(rows: Sequence[Row], test: HeaderTest) -> int | None:
-    """Find the last row above the data that passes: a note may list the columns too."""
-    found = None
-    for index, row in enumerate(rows):
-        if test(row):
-            found = index
-        elif found is not None and (index > found + 20 or any(map(is_number, row))):
-            break
-    return found
+    """Find the first row that passes, unless it is a note that lists the columns above them."""
+    first = next((index for index, row in enumerate(rows) if test(row)), None)
+    if first is None:
+        return None
+    note = rows[first]
+    marked = note[0].startswith("#") or ":" in note[0] or any(map(is_number, note))
+    for index, row in enumerate(rows[first + 1 : first + 20], first + 1):
+        reshaped = filled_width(row) > filled_width(note)
+        if (marked or reshaped) and not any(map(is_number, row)) and test(row):
+            return index
+    return first
 
 
 def likely_header(rows: Sequence[Row]) -> int | None:

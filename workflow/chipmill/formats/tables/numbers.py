@@ -62,7 +62,7 @@ def parse_numbers(table: Table, name: str, kind: Kind, beside: str | None = None
     if not is_text(column):
         return _typed(table, name, column)
     values = _plain_numbers(column)
-    if values is not None and not _may_be_grouped(table, column, kind):
+    if values is not None and not _may_be_grouped(column, kind):
         return Numbers(values, np.zeros(len(values), bool))
     text = _tidy(column, kind)
     point, comma = matches(text, _POINT), matches(text, _COMMA)
@@ -123,9 +123,9 @@ def _plain_numbers(column: pa.ChunkedArray) -> Floats | None:
     return values
 
 
-def _may_be_grouped(table: Table, column: pa.ChunkedArray, kind: Kind) -> bool:
+def _may_be_grouped(column: pa.ChunkedArray, kind: Kind) -> bool:
     """Say whether the points in a column that Arrow could read may separate thousands."""
-    if kind != "count" and (kind != "length" or table.separator == ","):
+    if kind in ("longitude", "latitude"):
         return False
     # One ordinary decimal settles it, and usually comes early.
     top = column.slice(0, 1000)
@@ -192,6 +192,9 @@ def _decimal_mark(table: Table, names: Sequence[str], either: Bools) -> str:
         return marks.pop()
     row = int(either.argmax())
     cell = table.cell(names[0], row)
+    # Those who group digits with points do not separate cells with commas.
+    if not marks and table.separator in (",", None) and "." in cell:
+        return "."
     raise InputError(
         f"{table.where(row)}: {names[0]} {cell} could be {cell.replace(',', '.')} or "
         f"{re.sub('[.,]', '', cell)}, and the other cells do not show which. Save the "

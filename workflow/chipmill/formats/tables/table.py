@@ -46,7 +46,7 @@ class Table:
         line_word: str = "row",
     ) -> Self:
         """Name every column, and leave out those with neither a name nor a value."""
-        header = [name.strip() for name in header]
+        header = [name.encode(errors="replace").decode().strip() for name in header]
         table = pa.Table.from_arrays(list(columns), names=_unique_names(header))
         kept = [i for i, name in enumerate(header) if name or not is_empty(table.column(i)).all()]
         return cls(

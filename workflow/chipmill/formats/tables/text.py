@@ -164,6 +164,11 @@ def _report_ragged(source: str, dialect: Dialect, short: Ints, long: Ints) -> No
             f"which. Put quotes around cells that hold {dialect.separator!r}{commas}, or name "
             "every column."
         )
+    if len(short) and dialect.separator == " ":
+        raise InputError(
+            f"{source}, {list_lines(short)}: fewer cells than {named}, and spaces do not show "
+            "which is missing. Separate the cells with commas or tabs."
+        )
     if len(short):
         log.warning(
             "%s, %s: fewer cells than %s. The last ones are taken as empty; check that none is "

@@ -1,0 +1,56 @@
+import sys
+
+import pytest
+
+from chipmill.formats.tables.dialect import sniff
+from chipmill.formats.tables.gpu import parse_on_gpu, plain_rows
+from chipmill.formats.tables.text import parse_on_cpu
+
+PLAIN = "name,code,lon,lat\n Café ,007,-3.10,53.2\nNA,,,\n#4,null,1,\n"
+
+
+def saved(tmp_path, text):
+    (path := tmp_path / "sites.csv").write_bytes(text.encode())
+    return path, sniff(path, "sites.csv", None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "text",
+    [PLAIN, PLAIN.strip(), PLAIN.replace("\n", "\r\n"), "\ufeffSites\n" + PLAIN.replace(",", "\t")],
+)
+def test_cudf_returns_what_the_cpu_reader_returns(tmp_path, text):
+    pytest.importorskip("cudf")
+    path, dialect = saved(tmp_path, text)
+    cells = parse_on_gpu(path, dialect)
+    assert cells is not None
+    assert cells.equals(parse_on_cpu(path, dialect))
+
+
+@pytest.mark.parametrize(
+    ("last", "rows"),
+    [
+        ("", 3),
+        ("a,b,1,2", 4),
+        ("a,b,1,2\r\n", 4),
+        ("a,1,2\na,b,c,1,2\n", 0),
+        ('"a",b,1,2\n', 0),
+        ("\n", 0),
+    ],
+)
+def test_cudf_is_given_only_plain_tables(tmp_path, last, rows):
+    assert plain_rows(*saved(tmp_path, PLAIN + last)) == rows
+
+
+def test_the_cpu_reads_when_cudf_is_absent(read, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "cudf", None)
+    assert read(PLAIN, gpu=True).columns.equals(read(PLAIN).columns)
+    assert "cuDF" not in caplog.text
+
+
+def test_the_cpu_reads_with_a_warning_when_cudf_fails(read, tmp_path, monkeypatch, caplog):
+    (tmp_path / "cudf.py").write_text("raise RuntimeError('no driver')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cudf", raising=False)
+    assert read(PLAIN, gpu=True).columns.equals(read(PLAIN).columns)
+    assert "cuDF could not read the table (no driver)" in caplog.text
