@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def make_tiles(work: Path, recipe: Recipe, kind: str, count: int) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         source = _read_scene(recipe.scene) if recipe.scene else _invent_scene()
         for number in range(count):
-            print(f"Making {kind} tile {number + 1} of {count}", flush=True)
+            print(f"Making {kind} tile {number + 1} of {count}", file=sys.stderr)
             pixels = {name: _mirror(name, source[name], recipe.side, number) for name in source}
             if kind == "cloudy":
                 _cloud_over(pixels, recipe)

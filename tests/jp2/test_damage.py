@@ -18,6 +18,7 @@ from support.blocks import (
 )
 
 PIXELS = noise(150, 200) // 8
+TLM, PLT, SOT = 0x55, 0x58, 0x90
 TILED = {"tiled": True, "blockxsize": 64, "blockysize": 64}
 WRITERS = {
     "plain.jp2": lambda path: write_indexed(path, PIXELS),
@@ -31,7 +32,10 @@ WRITERS = {
     "lzw.tif": lambda path: write(path, PIXELS, compress="lzw", **TILED),
     "plain.tif": lambda path: write(path, PIXELS),
 }
-pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+pytestmark = [
+    pytest.mark.usefixtures("always_thin"),
+    pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning"),
+]
 
 
 def make(folder, name):
@@ -46,11 +50,16 @@ def read_all(raster, count=None):
             reader.read(window, count and some_cells(window, random, count))
 
 
-def places_of(data, marker):
-    """Offsets of the bytes of each segment; these markers cannot occur inside packets."""
-    start = data.index(b"\xff\x4f\xff\x51")
-    while (start := data.find(marker, start + 1)) >= 0:
-        yield from range(start, start + 2 + int.from_bytes(data[start + 2 : start + 4]))
+def places_of(data, *markers):
+    """Offsets of the bytes of every segment with one of the markers."""
+    at = data.index(b"\xff\x4f\xff\x51") + 2
+    while (marker := data[at + 1]) != 0xD9:
+        if marker == 0x90:
+            tile_end = at + int.from_bytes(data[at + 6 : at + 10])
+        end = tile_end if marker == 0x93 else at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if marker in markers:
+            yield from range(at, end)
+        at = end
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -91,7 +100,7 @@ def test_a_hole_in_the_image_data_raises(tmp_path, filling, count):
 
 def test_index_entries_that_err_but_add_up_raise(tmp_path):
     path, raster, data = make(tmp_path, "plain.jp2")
-    last = [at for at in places_of(data, b"\xff\x58") if 0 < data[at] < 127][2:]
+    last = [at for at in places_of(data, PLT) if 0 < data[at] < 127][2:]
     changed = bytearray(data)
     changed[last[0]] += 1
     changed[last[1]] -= 1
@@ -119,9 +128,7 @@ def mutants(data, places, seed, count):
 
 def fuzz_index(folder, name, count):
     path, raster, data = make(folder, name)
-    places = [
-        at for mark in (b"\xff\x55", b"\xff\x58", b"\xff\x90") for at in places_of(data, mark)
-    ]
+    places = list(places_of(data, TLM, PLT, SOT))
     refused = 0
     for seed, changed in enumerate(mutants(data, places, 1, count)):
         path.write_bytes(changed)
@@ -158,7 +165,7 @@ def fuzz_header(folder, name, count):
         read += 1
         if not np.array_equal(corner, PIXELS[: corner.shape[0], : corner.shape[1]]):
             with rasterio.open(path) as file:
-                expected = file.read(1, window=[(0, length) for length in corner.shape])
+                expected = file.read(1, window=tuple((0, length) for length in corner.shape))
             assert np.array_equal(corner, expected)
     assert 0 < read < count
 

@@ -7,6 +7,8 @@ import rasterio
 from chipmill.formats.blocks import BlockReader
 from support.blocks import assert_exact, describe, some_cells, windows
 
+pytestmark = pytest.mark.usefixtures("always_thin")
+
 
 def check(path, choose, counts):
     raster, random = describe(path), np.random.default_rng(0)

@@ -29,7 +29,7 @@ def is_indexed(raster):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_wanted_cells_are_exact_in_any_layout(tmp_path, seed):
+def test_wanted_cells_are_exact_in_any_layout(always_thin, tmp_path, seed):
     random = np.random.default_rng(seed)
     tile = random.choice([64, 96, 101, 128, 135, 200], 2)
     # Edge tiles range from one pixel to whole.
@@ -54,7 +54,9 @@ def test_wanted_cells_are_exact_in_any_layout(tmp_path, seed):
 
 
 @pytest.mark.parametrize(("code_block", "precinct"), [(32, 128), (8, 32)])
-def test_each_cell_alone_is_exact_in_a_tile_at_an_odd_place(tmp_path, code_block, precinct):
+def test_each_cell_alone_is_exact_in_a_tile_at_an_odd_place(
+    always_thin, tmp_path, code_block, precinct
+):
     pixels = noise(286, 286)
     raster = describe(write_indexed(tmp_path / "a.jp2", pixels, 143, code_block, precinct))
     window = windows(raster)[3]
@@ -94,7 +96,7 @@ def test_one_cell_needs_a_sixteenth_of_a_tile_and_any_decoder_takes_it(ten_metre
         assert np.array_equal(f.read(1)[48:64, 48:64], pixels[48:64, 48:64])
 
 
-def test_threads_share_a_reader(tmp_path):
+def test_threads_share_a_reader(always_thin, tmp_path):
     pixels = noise(300, 300)
     raster = describe(write_indexed(tmp_path / "a.jp2", pixels, tile=64))
     random = np.random.default_rng(0)
@@ -115,8 +117,8 @@ def test_threads_share_a_reader(tmp_path):
         ({"reversible": False, "quality": 50}, False),
         ({"sop": True}, False),
         ({"eph": True}, False),
-        ({"tileparts": "RESOLUTIONS"}, False),
-        ({"tileparts": "RESOLUTIONS", "tlm": True}, False),
+        ({"progression": "RPCL", "tileparts": "RESOLUTIONS"}, False),
+        ({"progression": "RPCL", "tileparts": "RESOLUTIONS", "tlm": True}, False),
         ({"codeblock_style": "BYPASS,TERMALL"}, False),
     ],
     ids=str,

@@ -1,6 +1,6 @@
 """Which precincts and code blocks of a tile some pixels depend on (ITU-T T.800, annexes B and F).
 
-Everything here is separable, so it is worked out for one axis at a time. Coordinates are the whole
+The wavelet is separable, so this is worked out an axis at a time. Coordinates are the whole
 image's, because precincts and code blocks are aligned to the image and not to the tile.
 """
 
@@ -40,8 +40,49 @@ class Resolution:
         return slice(first, first + len(inside))
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Need:
+    """What must be decoded of one resolution of a tile."""
+
+    down: Resolution
+    across: Resolution
+    precincts: Bools
+    code_blocks: Bools  # the same for every subband
+
+    def code_blocks_in(self, row: int, col: int) -> list[Bools]:
+        """Mark the needed code blocks of one precinct, subband by subband."""
+        return [
+            self.code_blocks[self.down.code_blocks_in(row, y), self.across.code_blocks_in(col, x)]
+            for y, x in self.down.subbands
+        ]
+
+
+def needs(rows: Axis, cols: Axis, row: int, col: int, wanted: Bools, cell: int) -> list[Need]:
+    """Say what a tile's wanted squares of `cell` pixels depend on, coarsest resolution first."""
+    return [
+        Need(
+            down=down,
+            across=across,
+            precincts=y[0] @ wanted @ x[0].T,
+            code_blocks=y[1] @ wanted @ x[1].T,
+        )
+        for down, across, y, x in zip(
+            _resolutions(rows, row),
+            _resolutions(cols, col),
+            _reach(rows, row, cell),
+            _reach(cols, col, cell),
+            strict=True,
+        )
+    ]
+
+
+def count_precincts(rows: Axis, cols: Axis, row: int, col: int) -> int:
+    pairs = zip(_resolutions(rows, row), _resolutions(cols, col), strict=True)
+    return sum(len(down.precincts) * len(across.precincts) for down, across in pairs)
+
+
 @lru_cache(maxsize=1024)
-def resolutions(axis: Axis, tile: int) -> tuple[Resolution, ...]:
+def _resolutions(axis: Axis, tile: int) -> tuple[Resolution, ...]:
     """Describe the nth tile along an axis, coarsest resolution first."""
     start, stop = extent(axis, tile)
     found = []
@@ -69,7 +110,7 @@ def resolutions(axis: Axis, tile: int) -> tuple[Resolution, ...]:
 
 
 @lru_cache(maxsize=256)
-def reach(axis: Axis, tile: int, cell: int) -> tuple[tuple[Bools, Bools], ...]:
+def _reach(axis: Axis, tile: int, cell: int) -> tuple[tuple[Bools, Bools], ...]:
     """Tell, for each resolution, which precincts and which code blocks each cell depends on.
 
     Both are tables with a column for each run of `cell` pixels.
@@ -78,7 +119,7 @@ def reach(axis: Axis, tile: int, cell: int) -> tuple[tuple[Bools, Bools], ...]:
     first = np.arange(start, stop, cell)
     last = np.minimum(first + cell, stop) - 1
     found = []
-    for number, level in reversed(list(enumerate(resolutions(axis, tile)))):
+    for number, level in reversed(list(enumerate(_resolutions(axis, tile)))):
         if number:
             # In the 5/3 wavelet, sample 2n comes from low n and high n - 1 and n, and
             # sample 2n + 1 from high n and its two even neighbours.

@@ -1,13 +1,15 @@
 """Taking code blocks out of a single-layer packet (ITU-T T.800, B.10).
 
 Only the packet's header is read and written. The code blocks that stay are copied untouched.
-Headers are a few hundred bits long, and are handled as strings of "0" and "1".
+The header also states the packet's length, so a wrong packet index cannot go unnoticed.
+Headers are short, and are handled as strings of "0" and "1".
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from chipmill.formats.ranges import Damaged
 from chipmill.model.arrays import Bools
@@ -18,8 +20,7 @@ _BITS = [f"{byte:08b}" for byte in range(256)]
 _MOST_BYTES_A_BLOCK = 24
 
 
-@dataclass(frozen=True, slots=True)
-class _Block:
+class _Block(NamedTuple):
     """What a packet's header says of a code block that it includes."""
 
     zero_planes: int
@@ -86,17 +87,20 @@ class _Reader:
         return count + (self._pieces[count - 1] == _BITS[0xFF])
 
 
-def _paths(height: int, width: int) -> Iterator[list[tuple[int, int, int]]]:
-    """Yield, for each code block in turn, the tag tree's nodes from the root down to it."""
-    top = (max(height, width) - 1).bit_length()
-    for row in range(height):
-        for col in range(width):
-            yield [(level, row >> level, col >> level) for level in range(top, -1, -1)]
+@lru_cache(maxsize=64)
+def _paths(height: int, width: int) -> list[list[int]]:
+    """Number, for each code block in turn, the tag tree's nodes from the root down to it."""
+    levels = range((max(height, width) - 1).bit_length(), -1, -1)
+    return [
+        [(level * height + (row >> level)) * width + (col >> level) for level in levels]
+        for row in range(height)
+        for col in range(width)
+    ]
 
 
 def _read_band(reader: _Reader, height: int, width: int) -> Iterator[_Block | None]:
-    included: dict[tuple[int, int, int], bool] = {}
-    planes: dict[tuple[int, int, int], int] = {}
+    included: dict[int, bool] = {}
+    planes: dict[int, int] = {}
     for path in _paths(height, width):
         for node in path:
             if node not in included:
@@ -127,9 +131,9 @@ def _read_passes(reader: _Reader) -> int:
 
 
 def _write_band(blocks: list[_Block | None], height: int, width: int) -> Iterator[str]:
-    paths = list(_paths(height, width))
+    paths = _paths(height, width)
     # A node of a tag tree holds the least value below it; those with no block below are absent.
-    planes: dict[tuple[int, int, int], int] = {}
+    planes: dict[int, int] = {}
     for block, path in zip(blocks, paths, strict=True):
         if block:
             for node in path:

@@ -11,7 +11,7 @@ import numpy as np
 from chipmill.formats.files import Bytes
 from chipmill.formats.jp2 import geometry, packets
 from chipmill.formats.jp2 import header as syntax
-from chipmill.formats.jp2.geometry import Resolution
+from chipmill.formats.jp2.geometry import Need
 from chipmill.formats.jp2.header import Header
 from chipmill.formats.ranges import Cursor, Damaged, Unsupported, naming, read_spans
 from chipmill.model.arrays import Bools, Ints
@@ -20,8 +20,8 @@ from chipmill.model.scene import File, Raster
 
 _SOT = struct.Struct(">HHHIBB")
 _END = syntax.EOC.to_bytes(2)
-# Below this many samples, decoding a code block is quicker than taking it out of its packet.
-_WORTH_THINNING = 32 * 32
+# Reading a code block's entry in a packet header takes as long as decoding this many bytes.
+_ENTRY_COST = 64
 # An unfinished download leaves holes. The arithmetic coder never writes such a run.
 _HOLE = bytes(1024)
 
@@ -129,30 +129,26 @@ class Tiles:
         return _Body(start=offset + 2, end=end, lengths=lengths)
 
     def _packets(self, row: int, col: int, body: _Body, wanted: Bools | None, cell: int) -> bytes:
-        rows, cols = self._header.rows, self._header.cols
-        down, across = geometry.resolutions(rows, row), geometry.resolutions(cols, col)
-        count = sum(len(y.precincts) * len(x.precincts) for y, x in zip(down, across, strict=True))
-        if body.lengths is not None and len(body.lengths) != count:
-            raise Damaged("a tile has the wrong number of packets")
-        if body.lengths is None or wanted is None or wanted.all():
-            return _checked(self._source.read(body.start, body.end - body.start))
+        rows, cols, size = self._header.rows, self._header.cols, body.end - body.start
+        if body.lengths is not None:
+            if len(body.lengths) != geometry.count_precincts(rows, cols, row, col):
+                raise Damaged("a tile has the wrong number of packets")
+            if wanted is not None and not wanted.all():
+                needs = geometry.needs(rows, cols, row, col, wanted, cell)
+                if _pays(needs, size):
+                    return self._thinned(needs, body.start, body.lengths)
+        return _checked(self._source.read(body.start, size))
 
-        reach_y, reach_x = geometry.reach(rows, row, cell), geometry.reach(cols, col, cell)
-        needed = [y @ wanted @ x.T for (y, _), (x, _) in zip(reach_y, reach_x, strict=True)]
-        ends = body.start + np.cumsum(body.lengths)
-        spans = np.column_stack([ends - body.lengths, ends])[np.concatenate(needed, axis=None)]
-        fetched = map(_checked, read_spans(self._source, spans.tolist()))
-        kept = []
-        for number, (y, x, precincts) in enumerate(zip(down, across, needed, strict=True)):
-            blocks = None
-            if y.code_block_size * x.code_block_size >= _WORTH_THINNING:
-                blocks = reach_y[number][1] @ wanted @ reach_x[number][1].T
-            for (i, j), need in np.ndenumerate(precincts):
-                packet = next(fetched) if need else packets.EMPTY
-                if need and blocks is not None:
-                    packet = _thinned(packet, blocks, y, x, i, j)
-                kept.append(packet)
-        return b"".join(kept)
+    def _thinned(self, needs: list[Need], start: int, lengths: Ints) -> bytes:
+        ends = start + np.cumsum(lengths)
+        chosen = np.concatenate([need.precincts for need in needs], axis=None)
+        spans = np.column_stack([ends - lengths, ends])[chosen].tolist()
+        fetched = map(_checked, read_spans(self._source, spans))
+        return b"".join(
+            packets.thin(next(fetched), need.code_blocks_in(*place)) if needed else packets.EMPTY
+            for need in needs
+            for place, needed in np.ndenumerate(need.precincts)
+        )
 
     def _wrap(self, row: int, col: int, body: bytes) -> bytes:
         header = self._header
@@ -183,10 +179,12 @@ def _checked(data: bytes) -> bytes:
     return data
 
 
-def _thinned(packet: bytes, blocks: Bools, y: Resolution, x: Resolution, i: int, j: int) -> bytes:
-    """Keep the marked code blocks of the precinct at row `i` and column `j`."""
-    keep = [
-        blocks[y.code_blocks_in(i, high_y), x.code_blocks_in(j, high_x)]
-        for high_y, high_x in y.subbands
-    ]
-    return packets.thin(packet, keep)
+def _pays(needs: list[Need], size: int) -> bool:
+    """Tell whether thinning a tile of `size` bytes saves more time than it takes."""
+    total = entries = spared = 0.0
+    for need in needs:
+        if count := need.code_blocks.size * len(need.down.subbands):
+            total += count
+            entries += count * need.precincts.mean() if need.precincts.size else 0
+            spared += count * (1 - need.code_blocks.mean())
+    return entries * _ENTRY_COST * total <= spared * size
