@@ -31,8 +31,9 @@ def write_jp2(
     tile, code_block, precinct = _LAYOUTS[resolution]
     resolutions = min(_LEVELS + 1, min(pixels.shape).bit_length())
     fits = pixels.dtype == np.uint16 and pixels.max() < 2**_BAND_BITS
+    # BLOCKSIZE_STRICT keeps the tile size on a small raster. GDAL obeys it but does not list it.
     with (
-        rasterio.Env(GDAL_PAM_ENABLED="NO"),
+        rasterio.Env(GDAL_PAM_ENABLED="NO", GDAL_VALIDATE_CREATION_OPTIONS="NO"),
         rasterio.open(
             path,
             "w",

@@ -1,0 +1,122 @@
+"""The commands that show data: report, preview and spectra."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from chipmill.errors import InputError
+from chipmill.progress import byte_size, counted
+
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+Offset = Annotated[
+    str,
+    typer.Option(metavar="auto|N", help="What to add to raw values; auto reads the metadata."),
+]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (report, preview, spectra):
+        app.command()(command)
+
+
+def report(
+    store: Annotated[Path, typer.Argument(help="A store, of chips or imported.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The page.")] = Path("report.html"),
+    id_column: Annotated[
+        str | None, typer.Option("--id", metavar="COLUMN", help="The column that names each chip.")
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column whose classes to count.")
+    ] = None,
+    title: Annotated[str | None, typer.Option(help="The heading, if not the store's name.")] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a file that is not an earlier report.")
+    ] = False,
+) -> None:
+    """Write one HTML page with a store's map, chips, histograms, thresholds and splits."""
+    from chipmill.report.page import write_report
+
+    _wrote(
+        write_report(store, out, id_column=id_column, label=label, title=title, overwrite=overwrite)
+    )
+
+
+def preview(
+    scene: Annotated[str, typer.Argument(help="One product: a SAFE, zip, folder or STAC item.")],
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="A .tif (cloud-optimised GeoTIFF) or a .png.")
+    ],
+    kind: Annotated[str, typer.Option(help="rgb, false-colour, ndvi or bands.")] = "rgb",
+    bands: Annotated[
+        str | None,
+        typer.Option(help="For --kind bands: which to stack.", show_default="B08,B04,B03,B02"),
+    ] = None,
+    values: Annotated[
+        bool, typer.Option("--values", help="For --kind ndvi: floats instead of colours.")
+    ] = False,
+    max_size: Annotated[
+        int | None,
+        typer.Option(
+            metavar="PIXELS", help="Limit the longer side.", show_default="4096 for a PNG"
+        ),
+    ] = None,
+    offset: Offset = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a whole scene in true colour, false colour or NDVI, or as its raw bands."""
+    from chipmill.report.preview import write_preview
+
+    _wrote(
+        write_preview(
+            scene,
+            out,
+            kind=kind,
+            bands=bands,
+            values=values,
+            max_size=max_size,
+            offset=_offset(offset),
+            overwrite=overwrite,
+        )
+    )
+
+
+def spectra(
+    scenes: Annotated[list[str], typer.Argument(help="Products, or folders of them.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The table.")] = Path("spectra.csv"),
+    bands: Annotated[str, typer.Option(help="The bands to describe.")] = "B08,B04,B03,B02",
+    mask_classes: Annotated[
+        str, typer.Option(help="The SCL classes of the mask; 4 is vegetation.")
+    ] = "4",
+    offset: Offset = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Tabulate each scene's and band's exact statistics, to choose a percentile and factor."""
+    from chipmill.report.spectra import spectral_table
+
+    table = spectral_table(
+        scenes,
+        out,
+        bands=bands,
+        mask_classes=[_whole(text, "--mask-classes") for text in mask_classes.split(",")],
+        offset=_offset(offset),
+        overwrite=overwrite,
+    )
+    typer.echo(f"Wrote {out} ({counted(table['scene'].nunique(), 'scene')})")
+
+
+def _offset(text: str) -> int | None:
+    return None if text == "auto" else _whole(text, "--offset")
+
+
+def _whole(text: str, flag: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise InputError(f"{flag}: {text!r} is not a whole number.") from None
+
+
+def _wrote(path: Path) -> None:
+    typer.echo(f"Wrote {path} ({byte_size(path.stat().st_size)})")

@@ -1,0 +1,100 @@
+"""The report's contact sheets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from chipmill.model.arrays import Ints
+from chipmill.model.schema import Status
+from chipmill.store import pictures
+from chipmill.store.reading import Store
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_MOST_VIEWS = 4
+_THUMBNAIL = 192
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Card:
+    seq: int
+    name: str
+    note: str
+    images: list[tuple[str, str]]  # title and data URI
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sheet:
+    title: str
+    views: list[str]
+    cards: list[Card]
+    coarse: bool  # whether single pixels are large enough to show as squares
+
+
+def contact_sheets(
+    store: Store, table: pa.Table, id_column: str | None, label: str | None
+) -> list[Sheet]:
+    """Draw random rows, the cloudiest, and partial ones. A sheet without rows is left out."""
+    views = list(pictures.views(store).values())[:_MOST_VIEWS]
+    if not views:
+        return []
+    status = store["status"][:]
+    rows = pictures.sample_rows(store, 30 if len(views) < 3 else 18)
+    notes = [
+        "" if label is None else pictures.shorten(table[label][int(row)].as_py() or "", 80)
+        for row in rows
+    ]
+    chosen = [("At random", rows, notes)]
+    if "cloud_fraction" in store:
+        cloud = np.nan_to_num(store["cloud_fraction"][:])
+        rows = np.flatnonzero((cloud > 0) & pictures.has_pixels(status))
+        rows = np.random.default_rng(0).permutation(rows)  # many tie at 100%
+        rows = rows[np.argsort(-cloud[rows], kind="stable")[:10]]
+        chosen.append(("Cloudiest", rows, [f"{share:.0%} cloud" for share in cloud[rows]]))
+    rows = np.flatnonzero(status == Status.PARTIAL)
+    if "valid_fraction" in store:
+        valid = store["valid_fraction"][:]
+        rows = _spread(rows[np.argsort(valid[rows], kind="stable")], 10)
+        notes = [f"{min(share, 0.99):.0%} valid" for share in valid[rows]]
+    else:
+        rows = _spread(rows, 10)
+        notes = [""] * len(rows)
+    chosen.append(("Partial", rows, notes))
+    return [
+        _sheet(store, views, title, rows, pictures.captions(table, id_column, rows), notes)
+        for title, rows, notes in chosen
+        if len(rows)
+    ]
+
+
+def _spread(rows: Ints, count: int) -> Ints:
+    return rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).round().astype(int)]
+
+
+def _sheet(
+    store: Store,
+    views: list[pictures.View],
+    title: str,
+    rows: Ints,
+    names: list[str],
+    notes: list[str],
+) -> Sheet:
+    painted = [pictures.paint(store, view, rows) for view in views]
+    cards = [
+        Card(
+            seq=int(row),
+            name=names[number],
+            note=notes[number],
+            images=[
+                (view.title, pictures.data_uri(images[number], _THUMBNAIL))
+                for view, images in zip(views, painted, strict=True)
+            ],
+        )
+        for number, row in enumerate(rows)
+    ]
+    coarse = max(painted[0][0].shape) <= 48
+    return Sheet(title=title, views=[view.title for view in views], cards=cards, coarse=coarse)

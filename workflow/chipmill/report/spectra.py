@@ -1,0 +1,163 @@
+"""Exact statistics of whole scenes, band by band."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from chipmill.chips.pieces import Mask, class_table, index_maps, windows
+from chipmill.chips.stream import in_threads, read_scl
+from chipmill.chips.thresholds import Histogram
+from chipmill.errors import InputError, ReadError, bullets
+from chipmill.formats import files
+from chipmill.formats.blocks import BlockReader
+from chipmill.kernels import cpu
+from chipmill.kernels.shared import BINS
+from chipmill.model.arrays import Ints
+from chipmill.model.bands import SCL_CLASSES
+from chipmill.model.grid import Window
+from chipmill.model.scene import Raster, Scene
+from chipmill.progress import counted
+from chipmill.report.cells import write_csv
+from chipmill.report.inputs import DEFAULT_BANDS, band_names, open_scenes
+from chipmill.report.output import output_file
+from chipmill.runtime.session import Runtime, Task
+from chipmill.runtime.settings import ClusterSettings
+from chipmill.runtime.worker import Monitor
+from chipmill.scenes import find_products
+from chipmill.store.writing import disk_errors, replacing
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+log = logging.getLogger(__name__)
+
+Source = str | os.PathLike[str]
+Row = tuple[str | float | None, ...]
+
+_PERCENTILES = (99, 99.1, 99.5, 99.9)
+_STATISTICS = ("median", "mean", "std", *(f"p{percent}" for percent in _PERCENTILES))
+_COLUMNS = ("scene", "date", "band", "offset", "over", "pixels", *_STATISTICS)
+_LIGHT_PIXELS = 2**25  # fewer are counted before a cluster could start
+
+
+def spectral_table(
+    scenes: Source | Sequence[Source],
+    out: Source | None = None,
+    *,
+    bands: str | Sequence[str] = DEFAULT_BANDS,
+    mask_classes: Sequence[int] = (4,),
+    offset: int | None = None,
+    overwrite: bool = False,
+    client: Any = None,
+) -> pd.DataFrame:
+    """Describe each band of each scene, over its valid pixels and over those under the SCL mask.
+
+    Values are offset-corrected digital numbers, the unit of thresholds. With `out`, the table is
+    also saved as CSV. If a scene cannot be read, the others are saved and ReadError is raised.
+    """
+    import pandas as pd
+
+    if not mask_classes or not set(mask_classes) <= set(SCL_CLASSES):
+        raise InputError("--mask-classes takes SCL classes from 0 to 11, such as 4 or 4,5.")
+    target = None if out is None else output_file(out, [".csv"], overwrite=overwrite)
+    sources = [scenes] if isinstance(scenes, str | os.PathLike) else scenes
+    products = find_products([os.fspath(source) for source in sources])
+    opened = open_scenes(products, band_names(bands), offset)
+    failures = [fault for scene in opened for fault in scene.unreadable]
+    readable = [scene for scene in opened if not scene.unreadable]
+    for scene in readable:
+        if scene.scl is None:
+            log.warning("%s gets no rows for the mask: %s.", scene.id, scene.no_scl_reason)
+    results = _measure_all(readable, tuple(mask_classes), client)
+    failures += sorted(result for result in results if isinstance(result, str))
+    found = sorted((r for r in results if isinstance(r, list)), key=lambda rows: str(rows[0][0]))
+    rows = [row for rows in found for row in rows]
+    if target and rows:
+        with disk_errors(target), replacing(target) as path:
+            write_csv(path, [_COLUMNS, *rows])
+    if failures:
+        saved = f" {target} holds the rest." if target and rows else ""
+        lost = counted(len(opened) - len(found), "scene")
+        raise ReadError(f"{lost} could not be read.{saved}\n{bullets(failures)}")
+    return pd.DataFrame(rows, columns=list(_COLUMNS)).astype(dict.fromkeys(_STATISTICS, float))
+
+
+def _measure_all(
+    scenes: list[Scene], classes: tuple[int, ...], client: Any
+) -> list[list[Row] | str]:
+    sizes = [sum(r.grid.width * r.grid.height for r in scene.rasters) for scene in scenes]
+    tasks = [
+        Task("spectra", scene.id, _measure, (scene, classes), size)
+        for scene, size in zip(scenes, sizes, strict=True)
+    ]
+    light = client is None and sum(sizes) < _LIGHT_PIXELS
+    with Runtime(ClusterSettings(backend="cpu"), client, threaded=True) as runtime:
+        if tasks and not light:
+            sources = [scene.rasters[0].file for scene in scenes]
+            runtime.start(
+                tasks=len(tasks), paths=[Path(f.location) for f in sources if not f.remote]
+            )
+        return list(runtime.run("Counting pixels", tasks, total=sum(sizes), light=light))
+
+
+def _measure(scene: Scene, classes: tuple[int, ...]) -> list[Row] | str:
+    """Return a scene's rows, or why it cannot be read."""
+    monitor, mask = Monitor(), None
+    date = scene.acquired.date().isoformat() if scene.acquired else None
+    rows: list[Row] = []
+    try:
+        list(in_threads(files.verify, {raster.file for raster in scene.rasters}))
+        if scene.scl:
+            scl = read_scl(scene.scl, None, monitor)
+            mask = Mask(scl=scl, grid=scene.scl.grid, classes=class_table(classes))
+        for done, band in enumerate(scene.bands, 1):
+            for over, counts in zip(("valid", "mask"), _count(band.raster, mask), strict=False):
+                histogram = Histogram.of_band(counts, band.offset)
+                rows.append((scene.id, date, band.name, band.offset, over, *_describe(histogram)))
+            monitor.progress(done / len(scene.bands))
+    except ReadError as error:
+        return str(error)
+    return rows
+
+
+def _count(raster: Raster, mask: Mask | None) -> Ints:
+    """Histogram all of a raster, and the part under any mask, decoding each block once."""
+    maps = index_maps(raster.grid, mask.grid) if mask else None
+
+    def count(window: Window) -> Ints:
+        block = reader.read(window).astype(np.uint16, copy=False)
+        counts = np.zeros((2 if mask else 1, BINS), np.int64)
+        counts[0] = np.bincount(block.reshape(-1), minlength=BINS)
+        if mask and maps:
+            rows, cols = (
+                maps[0][window.row :][: window.height],
+                maps[1][window.col :][: window.width],
+            )
+            cpu.count(block, mask.scl, rows, cols, mask.classes, counts[1])
+        return counts
+
+    with BlockReader(raster) as reader:
+        return np.asarray(sum(in_threads(count, windows(raster))))
+
+
+def _describe(histogram: Histogram) -> Row:
+    """Return the count and `_STATISTICS`. Whole-number sums leave one rounding, at the end."""
+    total = histogram.total
+    if not total:
+        return (0, *[None] * len(_STATISTICS))
+    used = np.flatnonzero(histogram.counts)
+    pairs = list(
+        zip((histogram.first + used).tolist(), histogram.counts[used].tolist(), strict=True)
+    )
+    first = sum(value * count for value, count in pairs)
+    second = sum(value * value * count for value, count in pairs)
+    deviation = math.sqrt((total * second - first * first) / total**2)
+    tail = map(histogram.percentile, _PERCENTILES)
+    return (total, histogram.percentile(50), first / total, deviation, *tail)
