@@ -25,6 +25,12 @@ def own_key():
     return get_worker().get_current_task()
 
 
+def scheduler_address():
+    from distributed import Worker
+
+    return next(iter(Worker._instances)).scheduler.address
+
+
 def refuse():
     raise InputError("first problem", "second problem")
 

@@ -20,11 +20,11 @@ from distributed.core import Status
 from chipmill.errors import require
 from chipmill.runtime import gpus, hosting, limits
 from chipmill.runtime.local import cluster_options
+from chipmill.runtime.processes import ENVIRONMENT
 from chipmill.runtime.settings import ClusterSettings
 from chipmill.runtime.supply import Supply
 
-# Without it, dask-cuda asks the driver about each device.
-NO_DEVICES = {"DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC": "1"}
+_PRE_SPAWN = "distributed.nanny.pre-spawn-environ"
 
 
 class LocalGpus(Supply):
@@ -34,7 +34,8 @@ class LocalGpus(Supply):
     advice = "Run `chipmill doctor`, or rerun with --debug to see the workers' output"
 
     def __init__(self, settings: ClusterSettings, devices: Sequence[str], stack: ExitStack) -> None:
-        stack.enter_context(_environment(NO_DEVICES if gpus.simulating() else {}))
+        stack.enter_context(dask.config.set({_PRE_SPAWN: ENVIRONMENT}))
+        stack.enter_context(_environment({gpus.WITHOUT_DEVICES: "1"} if gpus.simulating() else {}))
         stack.enter_context(_script_not_rerun())
         with warnings.catch_warnings(action="ignore"):
             dask_cuda = require("dask_cuda", "cuda13")
@@ -48,7 +49,6 @@ class LocalGpus(Supply):
                 worker_class=type("Nanny", (_Nanny,), {"started": nannies}),
                 log_spilling=False,
                 silence_logs=False if debugging else logging.CRITICAL,
-                worker_dashboard_address=None,
                 **cluster_options(settings),
             )
 
@@ -84,8 +84,8 @@ class _Nanny(Nanny):
         # terminal sends them Ctrl-C too. The tracker comes first because it unblocks signals.
         resource_tracker.ensure_running()
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        options["dashboard_address"] = hosting.PRIVATE_HTTP
-        super().__init__(*args, worker_class=_Worker, **options)
+        options.update(dashboard_address=hosting.PRIVATE_HTTP, worker_class=_Worker)
+        super().__init__(*args, **options)
         self.started.append(self)
 
     def abandon(self) -> None:
@@ -100,7 +100,7 @@ class _Nanny(Nanny):
 @contextmanager
 def _environment(values: dict[str, str]) -> Iterator[None]:
     """Set these variables, then restore them and those that nannies set in our own process."""
-    names = [*values, *dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED"]
+    names = [*values, *ENVIRONMENT, "PYTHONHASHSEED"]
     before = {name: os.environ.get(name) for name in names}
     os.environ.update(values)
     try:

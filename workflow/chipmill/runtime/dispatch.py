@@ -6,7 +6,6 @@ one that has just joined, queue a long task behind another, and blame both if th
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import queue
 import time
@@ -58,13 +57,14 @@ class Dispatcher:
         self._tasks, self._advance = iter(tasks), advance
         self._ready: deque[_Entry] = deque()
         self._flights: dict[str, _Flight] = {}
-        self._reports: queue.SimpleQueue[tuple[str, float]] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[tuple[float, tuple[str, float]]] = queue.SimpleQueue()
         self._topic = f"chipmill-{uuid.uuid4().hex}"
         self._subscribed = False
         self._next_look = 0.0
 
     def results(self) -> Iterator[Any]:
-        self._client.subscribe_topic(self._topic, lambda event: self._reports.put(event[1]))
+        # A client keeps the handler for good, so it holds the queue and not all of this.
+        self._client.subscribe_topic(self._topic, self._reports.put)
         self._subscribed = True
         while self._flights or self._has_more():
             if time.monotonic() >= self._next_look:
@@ -85,8 +85,6 @@ class Dispatcher:
             self._subscribed = False
             with suppress(OSError, ValueError):
                 self._client.unsubscribe_topic(self._topic)
-                # Dask would keep the handler, and through it this run, as long as the client.
-                self._client._event_handlers[self._topic] = _ignore
 
     def _has_more(self) -> bool:
         if not self._ready and (task := next(self._tasks, None)):
@@ -131,7 +129,7 @@ class Dispatcher:
         async def fetch() -> parcels.Outcome:
             return await client.gather(future, direct=False, asynchronous=True)
 
-        outcome = asyncio.run_coroutine_threadsafe(fetch(), client.loop.asyncio_loop)
+        outcome = self._roster.supply.in_background(fetch())
         self._flights[key] = _Flight(entry, address, future, outcome)
         self._roster.working = True
 
@@ -153,8 +151,7 @@ class Dispatcher:
 
     def _release(self, key: str) -> _Entry:
         flight = self._flights.pop(key)
-        flight.outcome.cancel()
-        flight.future.release()
+        flight.future.release()  # which also ends the fetch
         return flight.entry
 
     def _retry(self, entry: _Entry) -> None:
@@ -171,7 +168,7 @@ class Dispatcher:
 
     def _show_reports(self) -> None:
         while not self._reports.empty():
-            key, fraction = self._reports.get()
+            _, (key, fraction) = self._reports.get()
             if flight := self._flights.get(key):
                 self._show(flight.entry, fraction)
 
@@ -181,11 +178,7 @@ class Dispatcher:
             entry.fraction = fraction
 
 
-def _ignore(event: object) -> None:
-    pass
-
-
 def _key(task: Task[Any]) -> str:
-    # Dask groups keys by their leading words of letters, so such a name would be a group of its own.
+    # Dask groups keys by their leading words of letters, which such a name would extend.
     joint = "-_" if task.name.partition("-")[0].isalpha() else "-"
     return f"{task.kind}{joint}{task.name}-{uuid.uuid4().hex[:12]}"

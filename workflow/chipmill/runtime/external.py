@@ -5,13 +5,16 @@ from __future__ import annotations
 import json
 import logging
 import re
+import socket
 import time
 import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 from distributed import Client
+from distributed.comm import get_address_host
 from distributed.versions import VersionMismatchWarning
 
 from chipmill.errors import InputError
@@ -58,8 +61,15 @@ def connect(scheduler: str, wait: float, stack: ExitStack) -> Client:
     stack.callback(hosting.close, client)
     with suppress(KeyError):  # it serves no dashboard
         port = client.scheduler_info()["services"]["dashboard"]
-        log.info("Dashboard: port %d of the scheduler's host", port)
+        hosting.announce(hosting.LOOPBACK, port, _node_name(get_address_host(address)))
     return client
+
+
+def _node_name(host: str) -> str:
+    """SSH needs this machine's name; its address on the cluster's network may not do."""
+    cards = psutil.net_if_addrs().values()
+    own = {"localhost", *(entry.address for card in cards for entry in card)}
+    return socket.gethostname() if host in own else host
 
 
 def _read_address(file: Path, seconds: float) -> str:

@@ -8,6 +8,9 @@ import sys
 from dataclasses import dataclass
 from importlib import metadata, util
 
+# Set to 1, it stops dask-cuda asking the driver about each device, as the simulator needs.
+WITHOUT_DEVICES = "DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC"
+
 _NVML = "libnvidia-ml.so.1"
 _PACKAGES = {"dask_cuda": "dask-cuda", "cupy": "cupy", "numba_cuda": "numba-cuda"}
 

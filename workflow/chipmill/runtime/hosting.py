@@ -97,17 +97,19 @@ def _serve_dashboard(scheduler: Any) -> None:
     if not ipaddress.ip_address(address).is_loopback:
         name = socket.gethostname() if ipaddress.ip_address(address).is_unspecified else address
         log.warning("Dashboard, open to the network: http://%s:%d/status", name, port)
-        return
-    log.info("Dashboard: http://%s:%d/status", address, port)
-    log.info("  from another machine: %s", tunnel(address, port))
+    else:
+        announce(address, port, socket.gethostname())
 
 
-def tunnel(address: str, port: int) -> str:
-    """Return the SSH command that brings a loopback port of this machine to the user's own."""
-    user, node, jump = "", socket.gethostname(), ""
+def announce(address: str, port: int, node: str) -> None:
+    """Log the link to a dashboard on that node's loopback, and the SSH tunnel that reaches it."""
+    user = jump = ""
     with suppress(KeyError, OSError):  # a container's user may have no name
         user = f"{getpass.getuser()}@"
     login = os.environ.get("SLURM_SUBMIT_HOST") or os.environ.get("PBS_O_HOST")
     if login and login.partition(".")[0] != node.partition(".")[0]:
         jump = f"-J {user}{login} "
-    return f"ssh -N -L {port}:{address}:{port} {jump}{user}{node}"
+    log.info("Dashboard: http://%s:%d/status", address, port)
+    log.info(
+        "  from another machine: ssh -N -L %d:%s:%d %s", port, address, port, jump + user + node
+    )

@@ -21,8 +21,13 @@ from chipmill.runtime.child import LENGTH
 
 log = logging.getLogger(__name__)
 
-# Tasks count their own threads, so the numerical libraries must not add more.
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+ENVIRONMENT = {
+    # Tasks count their own threads, so the numerical libraries must not add more.
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    # With Dask's own 64 kB, glibc maps and faults in every decoder buffer afresh.
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+}
 
 
 class WorkerProcess:
@@ -37,7 +42,7 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, **_ONE_THREAD, "PYTHONPATH": path, "PYTHONFAULTHANDLER": "1"},
+                env={**os.environ, **ENVIRONMENT, "PYTHONPATH": path, "PYTHONFAULTHANDLER": "1"},
             )
 
     def join(self, options: dict[str, Any], config: dict[str, Any]) -> None:

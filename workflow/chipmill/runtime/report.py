@@ -7,12 +7,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from chipmill.errors import InputError
-
-if TYPE_CHECKING:
-    from distributed import Client
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +26,7 @@ def check_destination(file: Path) -> None:
 
 
 @contextmanager
-def performance_report(client: Client, file: Path) -> Iterator[None]:
+def performance_report(client: Any, file: Path) -> Iterator[None]:
     """Save a report of the block if it succeeds. Failing to save it does not fail the run."""
     start = time.time()
     client.get_task_stream(start=0, stop=0)  # starts the record

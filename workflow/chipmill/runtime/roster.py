@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,7 @@ from chipmill.runtime.supply import Supply
 
 log = logging.getLogger(__name__)
 
+_MOST_DEATHS_IN_CHECKS = 3
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_FOR_AN_ANSWER = 120
 
@@ -39,8 +40,9 @@ class Roster:
         self.logged: set[parcels.Line] = set()
         self.working = False  # once it is, a fault is no longer one of input
         self._wait, self._backend = wait, backend
-        self._paths: list[str] = []
-        self._rites: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
+        self._deaths_in_checks: Counter[str] = Counter()
+        self._paths: dict[str, None] = {}  # in order
+        self._replayed: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
 
     def refresh(self) -> None:
         """Drop the workers that have gone, and check those that have come."""
@@ -63,8 +65,8 @@ class Roster:
             self._admit(new)
         if set(self.members) != before:
             self._share_cores()
-        if joined := [address for address in new if address in self.members]:
-            for function, args in self._rites:
+        for function, args in self._replayed:
+            if joined := [address for address in new if address in self.members]:
                 self._call(joined, function, args)
 
     def wait_for(self, count: int) -> None:
@@ -88,10 +90,11 @@ class Roster:
             time.sleep(0.02 if self.supply.local else 0.25)
 
     def require_paths(self, paths: Iterable[str]) -> None:
-        new = [path for path in dict.fromkeys(paths) if path not in self._paths]
-        if new and not self.supply.local:
-            self._paths += new
-            self._check_paths(self._names(), new)
+        if not self.supply.local:
+            new = [path for path in dict.fromkeys(paths) if path not in self._paths]
+            self._paths.update(dict.fromkeys(new))
+            faults = self._path_faults(self.members, new)
+            self._refuse({self.members[at].name: fault for at, fault in faults.items()})
 
     def require_backend(self, backend: Backend) -> None:
         self._backend = backend
@@ -105,9 +108,12 @@ class Roster:
 
     def on_each(self, function: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any]:
         """Call the function on every member, and on each later one before it gets a task."""
-        self.wait_for(1)
-        self._rites.append((function, args))
-        return self._call(list(self.members), function, args)
+        results: dict[str, Any] = {}
+        while not results:
+            self.wait_for(1)
+            results = self._call(list(self.members), function, args)
+        self._replayed.append((function, args))
+        return results
 
     def _call(
         self, addresses: list[str], function: Callable[..., Any], args: tuple[Any, ...]
@@ -119,13 +125,15 @@ class Roster:
         results = {}
         for address in addresses:
             name, answer = self.members[address].name, answers.get(address)
-            if answer is None:
-                raise WorkError(
-                    f"Worker {name} died while it was being checked. {self.supply.advice}."
-                )
             if isinstance(answer, BaseException):
                 raise answer
-            results[name] = parcels.unpack(answer, self.logged)
+            if answer is not None:
+                results[name] = parcels.unpack(answer, self.logged)
+                continue
+            del self.members[address]
+            self._deaths_in_checks[name] += 1
+            if self._deaths_in_checks[name] >= _MOST_DEATHS_IN_CHECKS:
+                raise WorkError(f"Worker {name} dies when it is checked. {self.supply.advice}.")
         return results
 
     def _admit(self, new: Mapping[str, Any]) -> None:
@@ -140,28 +148,23 @@ class Roster:
     def _examine(self, names: dict[str, str]) -> dict[str, checks.Profile]:
         """Return the profiles of these workers, less any that left meanwhile; or raise."""
         versions = self._ask(names, checks.version)
-        self._refuse({names[at]: checks.version_fault(answer) for at, answer in versions.items()})
-        self._check_paths({at: names[at] for at in versions}, self._paths)
-        profiles = self._ask(versions, checks.describe)
-        self._refuse(
-            {
-                names[at]: f"cannot describe itself ({answer}). Restart it"
-                if isinstance(answer, BaseException)
-                else checks.backend_fault(answer, self._backend)
-                for at, answer in profiles.items()
-            }
-        )
+        faults = {at: checks.version_fault(answer) for at, answer in versions.items()}
+        profiles = self._ask([at for at in faults if not faults[at]], checks.describe)
+        unseen = self._path_faults(profiles, list(self._paths))
+        for at, profile in profiles.items():
+            if isinstance(profile, BaseException):
+                faults[at] = f"cannot describe itself ({profile}). Restart it"
+            else:
+                faults[at] = unseen.get(at) or checks.backend_fault(profile, self._backend)
+        self._refuse({names[at]: fault for at, fault in faults.items()})
         return profiles
 
-    def _check_paths(self, names: dict[str, str], paths: list[str]) -> None:
-        if paths:
-            answers = self._ask(names, checks.unseen, paths)
-            self._refuse(
-                {
-                    names[at]: checks.path_fault(answer if isinstance(answer, list) else paths)
-                    for at, answer in answers.items()
-                }
-            )
+    def _path_faults(self, addresses: Iterable[str], paths: list[str]) -> dict[str, str | None]:
+        answers = self._ask(addresses, checks.unseen, paths) if paths else {}
+        return {
+            at: checks.path_fault(answer if isinstance(answer, list) else paths)
+            for at, answer in answers.items()
+        }
 
     def _refuse(self, faults: Mapping[str, str | None]) -> None:
         """Raise if there are faults, naming together the workers that share one."""
@@ -174,7 +177,7 @@ class Roster:
             for fault, (first, *rest) in workers.items()
         ]
         if problems and self.working:
-            raise WorkError(f"A worker that joined is unfit. A rerun resumes.\n{bullets(problems)}")
+            raise WorkError(f"Stopped, with finished work kept:\n{bullets(problems)}")
         if problems:
             raise InputError(*problems)
 
@@ -194,9 +197,6 @@ class Roster:
             for place, member in enumerate(members):
                 own = limits.share(cores, len(members), place)
                 member.threads = min(member.threads, max(1, own // member.slots))
-
-    def _names(self) -> dict[str, str]:
-        return {address: member.name for address, member in self.members.items()}
 
     def _connected(self) -> dict[str, Any]:
         client = self.supply.client

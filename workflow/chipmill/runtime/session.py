@@ -91,11 +91,11 @@ class Runtime:
         A later call only checks its paths. For a path that does not exist yet, its nearest
         folder that does is checked.
         """
-        roster = self._roster or self._open(max(tasks, 1))
-        if self._settings.backend == "cuda":
-            _ = self.backend
-        if not roster.supply.local:
-            roster.require_paths(_nearest_existing(path) for path in paths)
+        places = (_nearest_existing(path) for path in paths)
+        if self._roster:
+            self._roster.require_paths(places)
+        else:
+            self._open(max(tasks, 1), places)
 
     def run(
         self, label: str, tasks: Iterable[Task[T]], *, total: float, light: bool = False
@@ -142,14 +142,17 @@ class Runtime:
             return "cpu", "the jobs ask for no GPU"
         return _local_backend(insist=asked == "cuda")
 
-    def _open(self, tasks: int) -> Roster:
+    def _open(self, tasks: int, paths: Iterable[str] = ()) -> Roster:
         settings = self._settings
         if settings.performance_report:
             report.check_destination(settings.performance_report)
         supply = self._supply(tasks)
         from chipmill.runtime.roster import Roster
 
-        roster = Roster(supply, settings.wait, self._backend)
+        roster = Roster(
+            supply, settings.wait, "cuda" if settings.backend == "cuda" else self._backend
+        )
+        roster.require_paths(paths)
         roster.wait_for(supply.wanted)
         members = roster.members.values()
         threads = sum(member.threads * member.slots for member in members)
@@ -175,7 +178,9 @@ class Runtime:
         if settings.jobqueue:
             from chipmill.runtime.jobs import BatchJobs
 
-            return BatchJobs(settings, settings.jobqueue, backend, tasks, self._threaded, stack)
+            return BatchJobs(
+                settings, settings.jobqueue, backend, stack, tasks=tasks, threaded=self._threaded
+            )
         if backend == "cuda":
             devices = _devices(settings.workers, tasks)
             from chipmill.runtime.cuda import LocalGpus

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import TYPE_CHECKING
+import asyncio
+from collections.abc import Collection, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
-if TYPE_CHECKING:
-    from distributed import Client
+T = TypeVar("T")
 
 
 class Supply:
@@ -15,7 +16,7 @@ class Supply:
     local = False  # the workers are our own children, so they have our package and our files
     advice = "Start workers for that scheduler"
 
-    def __init__(self, client: Client, wanted: int) -> None:
+    def __init__(self, client: Any, wanted: int) -> None:
         self.client = client
         self.wanted = wanted  # work starts when so many workers have joined
 
@@ -25,3 +26,6 @@ class Supply:
     def threads(self, name: str) -> int | None:
         """Return that worker's share of the cores, if it was settled when the worker started."""
         return None
+
+    def in_background(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self.client.loop.asyncio_loop)

@@ -1,0 +1,124 @@
+"""Choosing a backend, against a stand-in for NVIDIA's management library."""
+
+import logging
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from chipmill.errors import InputError
+from chipmill.runtime import gpus
+from chipmill.runtime.session import Runtime
+from chipmill.runtime.settings import ClusterSettings
+
+NVML = r"""
+#include <stdio.h>
+int nvmlInit_v2(void) { return 0; }
+int nvmlShutdown(void) { return 0; }
+int nvmlSystemGetDriverVersion(char *s, unsigned n) { snprintf(s, n, "570.1"); return 0; }
+int nvmlSystemGetCudaDriverVersion(int *v) { *v = 13010; return 0; }
+int nvmlDeviceGetCount_v2(unsigned *n) { *n = 3; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned i, long *d) { *d = (1L << 40) + i; return 0; }
+int nvmlDeviceGetName(long d, char *s, unsigned n) { snprintf(s, n, "Card"); return 0; }
+int nvmlDeviceGetUUID(long d, char *s, unsigned n) { snprintf(s, n, "GPU-%lx-0", d); return 0; }
+int nvmlDeviceGetMemoryInfo(long d, unsigned long long *m) { m[0] = 8ULL << 30; return 0; }
+"""
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs Linux and a C compiler")
+    file = tmp_path_factory.mktemp("nvml") / "nvml.so"
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-o", file, "-"]
+    subprocess.run(command, input=NVML.encode(), check=True)
+    return str(file)
+
+
+@pytest.fixture(autouse=True)
+def no_driver(monkeypatch, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "chipmill")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
+    monkeypatch.setattr(gpus, "_NVML", str(tmp_path / "absent.so"))
+
+
+@pytest.fixture
+def three_gpus(no_driver, library, monkeypatch):
+    monkeypatch.setattr(gpus, "_NVML", library)
+    monkeypatch.setattr(gpus, "_PACKAGES", {})
+
+
+def backend(**settings):
+    with Runtime(ClusterSettings(**settings)) as runtime:
+        return runtime.backend
+
+
+def test_auto_says_why_it_chose_the_cpu(caplog):
+    assert backend() == "cpu"
+    assert caplog.messages[0].startswith("Backend: cpu (")
+
+
+def test_cuda_without_a_gpu_is_refused_with_the_remedy():
+    with pytest.raises(InputError, match=r"nvidia-smi.*--backend cpu"):
+        backend(backend="cuda")
+
+
+def test_auto_takes_the_gpus(three_gpus, caplog):
+    assert backend() == "cuda"
+    assert caplog.messages == ["Backend: cuda (3 GPUs: Card)"]
+    assert gpus.survey().gpus[2] == gpus.Gpu("2", "Card", 8 << 30, "GPU-10000000002-0")
+
+
+def test_a_gpu_without_the_packages_names_the_extra(three_gpus, monkeypatch, caplog):
+    monkeypatch.setattr(gpus, "_PACKAGES", {"no_such_module": "dask-cuda"})
+    assert backend() == "cpu"
+    assert 'pip install ".[cuda13]"' in caplog.text
+    with pytest.raises(InputError, match=r"not installed: dask-cuda.*\.\[cuda13\]"):
+        backend(backend="cuda")
+
+
+@pytest.mark.parametrize(
+    ("value", "ids"),
+    [
+        ("2,0", ["2", "0"]),
+        ("1,7,0", ["1"]),
+        ("GPU-10000000001", ["GPU-10000000001-0"]),
+        ("MIG-abc", ["MIG-abc"]),
+        ("-1", []),
+        ("", []),
+    ],
+)
+def test_cuda_visible_devices_is_honoured(three_gpus, monkeypatch, value, ids):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
+    assert [gpu.id for gpu in gpus.survey().gpus] == ids
+    assert backend() == ("cuda" if ids else "cpu")
+
+
+def test_more_workers_than_gpus_are_refused(three_gpus):
+    with Runtime(ClusterSettings(workers=4)) as runtime, pytest.raises(InputError, match="3 GPUs"):
+        runtime.start(tasks=9)
+
+
+def test_the_simulator_runs_only_when_asked_for(monkeypatch):
+    monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
+    assert (backend(), backend(backend="cuda")) == ("cpu", "cuda")
+
+
+def test_with_batch_jobs_their_gpus_decide(three_gpus):
+    assert backend(jobqueue={"system": "slurm"}) == "cpu"
+    assert backend(jobqueue={"system": "slurm", "gpus": 1}) == "cuda"
+
+
+def test_with_a_client_its_workers_decide(three_gpus, client):
+    with Runtime(ClusterSettings(), client) as runtime:
+        assert runtime.backend == "cpu"
+
+
+def test_cuda_is_refused_on_workers_without_a_gpu(client):
+    with (
+        Runtime(ClusterSettings(backend="cuda"), client) as runtime,
+        pytest.raises(InputError, match=r"Worker \d \(and 1 more\) cannot run the cuda backend"),
+    ):
+        runtime.start(tasks=1)
