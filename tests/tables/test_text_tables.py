@@ -38,6 +38,7 @@ FORMS = {
     "quoted decimal commas": 'name,code,lat,lon\nCafé,007,"53,2","-3,125"\nQuay,012,"52,5",1\n',
     "sep line": "sep=;\r\n" + SEMICOLONS,
     "stated colon": "sep=:\n" + CLEAN.replace(",", ":"),
+    "stated section sign": "sep=§\n" + CLEAN.replace(",", "§"),
     "titles": 'Sites, 2024\n"Survey\n\nExported:,3 May,,\n,,,\n' + CLEAN,
     "note that lists the columns": "# columns: name,code,lat,lon\n" + CLEAN,
     "group names": "site,,position,\n" + CLEAN,

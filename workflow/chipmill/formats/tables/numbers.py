@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -106,21 +107,14 @@ def _floats(column: pa.ChunkedArray) -> Floats:
 
 def _plain_numbers(column: pa.ChunkedArray) -> Floats | None:
     """Read plain numbers and empty cells at Arrow's speed; None if there is anything else."""
-    values = np.empty(len(column))
-    start = 0
-    for chunk in column.chunks:
-        text, part = pa.chunked_array([chunk]), values[start : start + len(chunk)]
-        filled = to_numpy(pc.binary_length(text), bool)
-        try:
-            if filled.all():
-                part[:] = _floats(text)
-            else:
-                part[:] = np.nan
-                part[filled] = _floats(only(text, filled))
-        except pa.ArrowInvalid:
-            return None
-        start += len(chunk)
-    return values
+    with suppress(pa.ArrowInvalid):
+        return _floats(column)
+    filled = to_numpy(pc.binary_length(column), bool)
+    values = np.full(len(column), np.nan)
+    with suppress(pa.ArrowInvalid):
+        values[filled] = _floats(only(column, filled))
+        return values
+    return None
 
 
 def _may_be_grouped(column: pa.ChunkedArray, kind: Kind) -> bool:

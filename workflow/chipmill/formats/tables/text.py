@@ -37,7 +37,7 @@ def read_text(path: Path, source: str, test: HeaderTest | None, gpu: bool) -> Ta
     """Read all rows but blank lines. Raises UnicodeDecodeError unless the text is UTF-8."""
     dialect = sniff(path, source, test)
     cells = None
-    if not dialect.padded:
+    if not dialect.padded and dialect.separator.isascii():
         cells = parse_on_gpu(path, dialect) if gpu else None
         cells = parse_on_cpu(path, dialect) if cells is None else cells
     if cells is not None and _is_regular(cells, dialect):
