@@ -1,0 +1,59 @@
+"""Turn satellite tiles and a table of points into training tensors."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from chipmill.errors import ChipmillError, InputError, WorkError
+
+if TYPE_CHECKING:
+    from chipmill import transforms
+    from chipmill.api import extract
+    from chipmill.exporters.outputs import export
+    from chipmill.importers.datasets import import_dataset
+    from chipmill.store.reading import Store, open_store
+    from chipmill.training.loader import Loader
+    from chipmill.training.splits import split
+    from chipmill.training.statistics import stats
+
+__all__ = [
+    "ChipmillError",
+    "InputError",
+    "Loader",
+    "Store",
+    "WorkError",
+    "export",
+    "extract",
+    "import_dataset",
+    "open_store",
+    "split",
+    "stats",
+    "transforms",
+]
+
+# Imported on first use, so that a worker or `--help` loads only what it needs.
+_HOMES = {
+    "Loader": "training.loader",
+    "Store": "store.reading",
+    "export": "exporters.outputs",
+    "extract": "api",
+    "import_dataset": "importers.datasets",
+    "open_store": "store.reading",
+    "split": "training.splits",
+    "stats": "training.statistics",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name == "transforms":
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from chipmill.model.arrays import Floats, Ints
 
 if TYPE_CHECKING:
@@ -30,3 +32,7 @@ class Points:
     tile_names: tuple[str, ...] = ()
     columns: pa.Table  # all of the user's columns, as typed
     problems: tuple[str, ...] = ()  # bad input that still let the table be read
+
+    @property
+    def has_positions(self) -> bool:
+        return not np.isnan(self.x).all()

@@ -91,5 +91,12 @@ class Scene:
         return int(self.crs[5:]) if self.crs and self.crs.startswith("EPSG:") else 0
 
     @property
+    def whole_grid(self) -> Grid:
+        """The grid of a scene that is known to have one."""
+        if self.grid is None:
+            raise ValueError(f"{self.id} has no grid")
+        return self.grid
+
+    @property
     def rasters(self) -> tuple[Raster, ...]:
         return tuple(band.raster for band in self.bands) + ((self.scl,) if self.scl else ())

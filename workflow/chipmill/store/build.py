@@ -134,6 +134,15 @@ class Build:
         if (job := self._unfinished_job()) is not None:
             self._refuse_if_other(job, f"{self.work} holds the unfinished work of")
 
+    def work_bytes(self) -> int:
+        """Return the size of the finished work that an earlier attempt left."""
+        total = 0
+        for folder, _, names in os.walk(self.work):
+            if not Path(folder).is_relative_to(self.scratch):
+                with suppress(OSError):
+                    total += sum(Path(folder, name).stat().st_size for name in names)
+        return total
+
     def stage(self, schema: Schema, key: str) -> Staging:
         """Begin or resume the shards. `key` must change whenever their bytes might."""
         folder = self.work / f"shards-{fingerprint(self._identity, asdict(schema), key)}"

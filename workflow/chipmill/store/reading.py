@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -82,16 +82,26 @@ class Store:
 
         return row_frame(self)
 
+    @property
+    def table_columns(self) -> list[str]:
+        """The names of the user's own columns."""
+        return self._read_table(lambda file: file.schema_arrow.names) or []
+
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
         """Return the user's own columns, under their own names, in SEQ order."""
+        import pyarrow as pa
+
+        table = self._read_table(lambda file: file.read(columns=columns))
+        return pa.table({}) if table is None else table
+
+    def _read_table(self, read: Callable[[Any], Any]) -> Any:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
         if layout.TABLE not in self._arrays:
-            return pa.table({})
+            return None
         try:
-            parquet = pq.ParquetFile(pa.BufferReader(pa.py_buffer(self._arrays[layout.TABLE][:])))
-            return parquet.read(columns=columns)
+            return read(pq.ParquetFile(pa.BufferReader(self._arrays[layout.TABLE][:].data)))
         except (pa.ArrowException, OSError) as error:
             raise damaged(self.path / layout.TABLE, f"cannot be read ({error})") from error
 

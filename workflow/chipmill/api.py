@@ -1,0 +1,147 @@
+"""The main job, as one call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from chipmill.config.loading import load_config
+from chipmill.config.model import Config
+from chipmill.errors import InputError
+from chipmill.runtime.session import Runtime
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from chipmill.chips.pipeline import Options
+    from chipmill.chips.plan import Plan
+    from chipmill.store.reading import Store
+
+PathLike = str | os.PathLike[str]
+
+
+def extract(
+    points: PathLike | pd.DataFrame | None = None,
+    scenes: PathLike | Iterable[PathLike] | None = None,
+    out: PathLike | None = None,
+    *,
+    config: PathLike | None = None,
+    client: Any = None,
+    **settings: Any,
+) -> Store | None:
+    """Cut a chip around each point, and return the store whose row SEQ is that point's chip.
+
+    `points` is a table's path, a DataFrame or a GeoDataFrame. `scenes` may be None if the table
+    has a tile column. `settings` are the config's keys, such as `size=16` or `bands=["B04"]`, and
+    override the YAML file `config`. `client` is a Dask client to run on; by default a local
+    cluster lasts for the call.
+
+    Calling it again resumes. With `part="I/N"` it cuts that share of the tiles and returns None.
+    Bad input raises `InputError` before any work; a failure raises `WorkError`.
+    """
+    job = _Job.of(points, config, {"scenes": scenes, "out": out, **settings})
+    with Runtime(job.config.cluster, client, threaded=True) as runtime:
+        if not job.problems and not job.config.cache:
+            runtime.prepare("chipmill.chips.task", "chipmill.chips.merge")
+        from chipmill.chips import pipeline
+        from chipmill.chips.journal import Journal
+
+        with Journal() as journal:
+            with journal.phase("plan"):
+                plan = job.plan(runtime if client is None else None)
+            return pipeline.run(plan, job.options, runtime, journal)
+
+
+def dry_run(config: PathLike | None, settings: Mapping[str, Any]) -> tuple[Plan, Options]:
+    """Plan a run and make its checks, without decoding or writing anything."""
+    from chipmill.chips import pipeline
+
+    job = _Job.of(None, config, settings)
+    with Runtime(job.config.cluster, threaded=True) as runtime:
+        plan = job.plan(runtime)
+    pipeline.open_build(plan, job.options)
+    return plan, job.options
+
+
+@dataclass(frozen=True, slots=True)
+class _Job:
+    config: Config
+    table: Any  # a path or a DataFrame
+    problems: tuple[str, ...]
+
+    @classmethod
+    def of(cls, points: Any, path: PathLike | None, settings: Mapping[str, Any]) -> _Job:
+        if isinstance(points, str | os.PathLike):
+            points, settings = None, {**settings, "points": points}
+        loaded = load_config(path, settings)
+        config, problems = loaded.config, loaded.problems
+        table = config.points if points is None else points
+        if table is None:
+            problems += ("Say which table of points to read, with --points.",)
+        if config.out is None:
+            problems += ("Say where to write the store, with -o OUT.zarr.",)
+        elif "://" in str(settings.get("out")):
+            problems += ("A store is memory-mapped, so the output must be a path, not a URL.",)
+        return cls(config, table, problems)
+
+    @property
+    def options(self) -> Options:
+        from chipmill.chips.pipeline import Options
+
+        config = self.config
+        return Options(
+            out=Path(config.out or ""),
+            cache=config.cache and config.cache.resolve(),
+            overwrite=config.overwrite,
+            skip_unreadable=config.skip_unreadable,
+            part=config.part,
+        )
+
+    def plan(self, runtime: Runtime | None) -> Plan:
+        """Go as far as each fault allows, so that all are reported together."""
+        from chipmill.chips import survey
+        from chipmill.chips.plan import make_plan
+        from chipmill.chips.points import read_points
+        from chipmill.scenes import find_products
+
+        config, problems = self.config, list(self.problems)
+        points = products = None
+        gpu = False
+        with _collected(problems):
+            cluster = config.cluster
+            if runtime is not None and not cluster.scheduler and not cluster.jobqueue:
+                gpu = runtime.backend == "cuda"
+        if self.table is not None:
+            with _collected(problems):
+                columns = config.model_dump(include={"x", "y", "crs", "tile_column", "sheet"})
+                points = read_points(self.table, gpu=gpu, **columns)
+                problems += points.problems
+        with _collected(problems):
+            products = find_products(config.scenes) if config.scenes else []
+        if points is not None and products is not None and points.has_positions:
+            with _collected(problems):
+                index = survey.free_points(points)
+                plan = make_plan(
+                    points,
+                    index,
+                    survey.survey(points, index, products, config.recipe),
+                    config.recipe,
+                    skip_unreadable=config.skip_unreadable,
+                    allow_mixed_pixel_sizes=config.allow_mixed_pixel_sizes,
+                )
+                if not problems:
+                    return plan
+                problems += [fault for scene in plan.scenes for fault in scene.unreadable]
+        raise InputError(*problems)
+
+
+@contextmanager
+def _collected(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        problems += error.problems

@@ -1,0 +1,60 @@
+"""The record that a run keeps of itself: where the time went, and what it warned of."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any, Self
+
+log = logging.getLogger(__name__)
+
+_MOST_WARNINGS = 200
+
+
+class Journal(logging.Handler):
+    """Collects chipmill's warnings while it is entered."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._started = datetime.now(UTC)
+        self._seconds: dict[str, float] = {}
+        self._warnings: dict[str, None] = {}
+        self.stage_seconds: dict[str, dict[str, float]] = {}  # by scene id
+        self.merge_seconds: dict[str, float] = {}
+
+    def __enter__(self) -> Self:
+        logger = logging.getLogger("chipmill")
+        self._alone = not logger.hasHandlers()
+        logger.addHandler(self)
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        logging.getLogger("chipmill").removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._warnings[record.getMessage()] = None
+        # Python shows a warning by itself only while no handler is set, and this is one.
+        if self._alone and logging.lastResort:
+            logging.lastResort.handle(record)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            log.warning("%s", message)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._seconds[name] = round(time.perf_counter() - start, 3)
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "started": self._started.isoformat(timespec="seconds"),
+            "seconds": self._seconds,
+            "stage_seconds": self.stage_seconds,
+            "merge_seconds": self.merge_seconds,
+            "warnings": list(self._warnings)[:_MOST_WARNINGS],
+        }

@@ -1,0 +1,184 @@
+"""Which points lie on which footprints, each point projected only where it might."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from pyproj import CRS, Transformer
+from pyproj.exceptions import ProjError
+from pyproj.transformer import TransformerGroup
+
+from chipmill.errors import InputError
+from chipmill.model.arrays import Bools, Floats, Ints
+from chipmill.model.grid import Grid
+from chipmill.runtime import limits
+
+Bounds = tuple[float, float, float, float]  # west, south, east, north
+
+_CELLS = 255  # on each axis, so that a cell's number fits 16 bits and sorts in linear time
+_STEP = 2**16
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Located:
+    """Some of a table's rows, and their positions in a scene's CRS."""
+
+    points: Ints
+    x: Floats
+    y: Floats
+
+
+@lru_cache(maxsize=256)
+def transformer(source: str, target: str) -> Transformer:
+    try:
+        return Transformer.from_crs(source, target, always_xy=True)
+    except ProjError as error:
+        raise InputError(
+            f"The points' CRS ({source}) cannot be converted to {target}: {error}. Check --crs."
+        ) from error
+
+
+def project(source: str, target: str, x: Floats, y: Floats) -> None:
+    """Convert positions in place, on every core. Impossible ones become infinite."""
+    if source == target:
+        return
+    convert = transformer(source, target).transform
+    if len(x) <= _STEP:
+        convert(x, y, inplace=True)
+        return
+    with ThreadPoolExecutor(limits.cores()) as pool:
+        steps = (slice(start, start + _STEP) for start in range(0, len(x), _STEP))
+        list(pool.map(lambda some: convert(x[some], y[some], inplace=True), steps))
+
+
+class PointIndex:
+    """Points sorted into the cells of a regular grid, in their own CRS."""
+
+    def __init__(self, x: Floats, y: Floats, crs: str, among: Bools) -> None:
+        self._crs, self._geographic = crs, CRS(crs).is_geographic
+        self._x, self._y = x, y
+        points = None if among.all() else np.flatnonzero(among).astype(np.int32)
+        if points is not None:
+            x, y = x[points], y[points]
+        self._extent = [(v.min(), v.max()) if len(v) else (0.0, 0.0) for v in (x, y)]
+        cells = self._cell(y, 1) * np.uint16(_CELLS) + self._cell(x, 0)
+        self._counts = np.bincount(cells, minlength=_CELLS**2)
+        order = np.argsort(cells, kind="stable").astype(np.int32)
+        self._sorted = order if points is None else points[order]
+
+    def _cell(self, values: Floats, axis: int) -> Ints:
+        low, high = self._extent[axis]
+        cells = (values - low) * (_CELLS / max(high - low, 1e-9))
+        return np.clip(cells, 0, _CELLS - 1, out=cells).astype(np.uint16)
+
+    def _cell_runs(self, crs: str, bounds: Bounds) -> tuple[Ints, Ints]:
+        """Return runs of cells, as starts and stops, that surely hold all points in the bounds."""
+        if crs != self._crs:
+            try:
+                reverse = transformer(self._crs, crs).transform_bounds
+                bounds = reverse(*bounds, densify_pts=5, direction="INVERSE")
+            except ProjError:
+                bounds = (np.nan,) * 4
+        if not np.isfinite(bounds).all():
+            return np.array([0]), np.array([_CELLS**2])
+        west, south, east, north = bounds
+        if east < west:
+            east += 360  # across the antimeridian
+        # Edges bulge between the sampled points, and a datum shift differs from place to place.
+        pad = 0.02 * max(east - west, north - south) + (0.005 if self._geographic else 500)
+        (x_low, x_high), (y_low, y_high) = self._extent
+        level = south - pad <= y_high and north + pad >= y_low
+        columns = np.zeros(_CELLS + 2, bool)
+        for turn in (-360, 0, 360) if self._geographic else (0,):
+            span = np.array([west - pad, east + pad]) + turn
+            if level and span[0] <= x_high and span[1] >= x_low:
+                first, last = self._cell(span, 0).tolist()
+                columns[first + 1 : last + 2] = True
+        edges = np.flatnonzero(np.diff(columns))
+        first, last = self._cell(np.array([south - pad, north + pad]), 1).tolist()
+        rows = np.arange(first, last + 1)[:, None] * _CELLS
+        return (rows + edges[0::2]).reshape(-1), (rows + edges[1::2]).reshape(-1)
+
+    def any_near(self, crs: str, bounds: Bounds) -> bool:
+        """Tell if some point may be in the bounds, without projecting any."""
+        return any(
+            self._counts[a:b].any() for a, b in zip(*self._cell_runs(crs, bounds), strict=True)
+        )
+
+    def locate(self, footprints: Sequence[tuple[str, Grid]]) -> dict[tuple[str, Grid], Located]:
+        """Return the points on each footprint that has any."""
+        by_crs: dict[str, list[Grid]] = defaultdict(list)
+        for crs, grid in dict.fromkeys(footprints):
+            by_crs[crs].append(grid)
+        return {
+            (crs, grid): located
+            for crs, grids in by_crs.items()
+            for grid, located in self._locate_in(crs, grids).items()
+        }
+
+    def _locate_in(self, crs: str, grids: Sequence[Grid]) -> dict[Grid, Located]:
+        runs = [self._cell_runs(crs, (g.west, g.south, g.east, g.north)) for g in grids]
+        touched = np.zeros(_CELLS**2, bool)
+        for starts, stops in runs:
+            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+                touched[start:stop] = True
+        near = self._sorted[np.repeat(touched, self._counts)]
+        x, y = self._x[near], self._y[near]
+        project(self._crs, crs, x, y)
+        places = np.concatenate(([0], np.cumsum(self._counts * touched)))
+        found = {}
+        for grid, (starts, stops) in zip(grids, runs, strict=True):
+            spans = [
+                slice(a, b) for a, b in zip(places[starts], places[stops], strict=True) if a < b
+            ]
+            if spans:
+                its_x, its_y, its = (np.concatenate([v[s] for s in spans]) for v in (x, y, near))
+                if (inside := grid.contains(its_x, its_y)).any():
+                    found[grid] = Located(points=its[inside], x=its_x[inside], y=its_y[inside])
+        return found
+
+
+def describe_transformation(source: str, target: str, x: Floats, y: Floats) -> dict[str, Any]:
+    """Say how PROJ converts a few sample points, and what it would need to do better."""
+    convert = transformer(source, target)
+    used = {}
+    for position in zip(x.tolist(), y.tolist(), strict=True):
+        convert.transform(*position)
+        try:
+            operation = convert.get_last_used_operation()
+        except ProjError:
+            operation = convert  # there is only one
+        used[operation.description] = operation.accuracy
+    # PROJ gives -1 where it knows no relation between the datums.
+    accuracy = None if min(used.values()) < 0 else max(used.values())
+    return {
+        "to": target,
+        "operations": sorted(used),
+        "accuracy_metres": accuracy,
+        "missing_grids": [] if accuracy == 0 else _better_grids(source, target, x, y, accuracy),
+    }
+
+
+def _better_grids(
+    source: str, target: str, x: Floats, y: Floats, accuracy: float | None
+) -> list[str]:
+    from pyproj.aoi import AreaOfInterest
+
+    lon, lat = transformer(source, "EPSG:4326").transform(x, y)
+    if not np.isfinite([lon, lat]).all():
+        return []
+    area = AreaOfInterest(lon.min(), lat.min(), lon.max(), lat.max())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it says the same thing in its own words
+        group = TransformerGroup(source, target, always_xy=True, area_of_interest=area)
+    for operation in group.unavailable_operations:
+        if 0 <= operation.accuracy < (np.inf if accuracy is None else accuracy):
+            return [grid.short_name for grid in operation.grids if not grid.available]
+    return []

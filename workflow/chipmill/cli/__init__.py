@@ -1,0 +1,113 @@
+"""The `chipmill` command: results go to stdout, progress and warnings to stderr."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from chipmill.cli import console
+from chipmill.errors import ChipmillError
+
+_AREAS = ("demo", "run", "stores", "datasets", "viewing")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"chipmill {version('chipmill')}")
+        raise typer.Exit
+
+
+def _options(
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Show tracebacks. It may stand anywhere.")
+    ] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show it.")
+    ] = False,
+) -> None:
+    """Turn satellite tiles and a table of points into training tensors.
+
+    Exit codes: 0 done; 1 failed or incomplete, and a rerun resumes; 2 bad input or usage.
+    """
+
+
+def make_app() -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_options)
+    for area in _AREAS:
+        import_module(f"{__name__}.{area}").register(app)
+    return app
+
+
+def run_command(args: Sequence[str]) -> int:
+    """Run one command line and return its exit code."""
+    debug = "--debug" in args
+    with console.attached(debug=debug), _signals_interrupt() as signals:
+        try:
+            make_app()([arg for arg in args if arg != "--debug"], prog_name="chipmill")
+        except SystemExit as done:
+            if not signals:
+                return int(done.code or 0)
+        except (Exception, KeyboardInterrupt) as error:
+            if debug:
+                traceback.print_exc()
+            if not signals:
+                return _failed(error)
+        if signals:
+            console.error("Stopped. Finished work is kept: run the same command to carry on.")
+    return 1 if signals else 0
+
+
+def _failed(error: BaseException) -> int:
+    if isinstance(error, ChipmillError):
+        console.error(str(error))
+        return error.exit_code
+    console.error(f"{type(error).__name__}: {error}. Add --debug to see where.")
+    return 1
+
+
+@contextmanager
+def _signals_interrupt() -> Iterator[list[int]]:
+    """Make SIGTERM act as Ctrl-C, and repeating either end the process at once."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        if len(received) == 1:
+            raise KeyboardInterrupt
+        # A launcher such as uv or srun may pass on a signal that we also got directly.
+        if len(received) > 2:
+            os._exit(1)
+
+    main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if main_thread else ()
+    before = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(run_command(sys.argv[1:]))

@@ -1,0 +1,75 @@
+"""Messages and progress on stderr: live bars on a terminal, plain lines in a log file."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from chipmill import progress
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            _write(record.getMessage(), "Warning: ", "yellow")
+        else:
+            _write(record.getMessage())
+
+
+def _write(message: str, lead: str = "", colour: str | None = None) -> None:
+    if sys.stderr.isatty():
+        if lead and not os.environ.get("NO_COLOR"):
+            lead = typer.style(lead, fg=colour, bold=True)
+        # While a bar is live this stream is rich's, which keeps the line above the bar.
+        sys.stderr.write(f"{lead}{message}\n")
+    else:
+        sys.stderr.write(f"{time.strftime('%H:%M:%S')} {lead}{message}\n")
+    sys.stderr.flush()
+
+
+def error(message: str) -> None:
+    _write(message, "Error: ", "red")
+
+
+@contextmanager
+def _bar(label: str, total: float) -> Iterator[progress.Advance]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.TextColumn("{task.description:<20}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TextColumn("elapsed,"),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("left"),
+    )
+    with bars.Progress(
+        *columns, console=Console(stderr=True), redirect_stdout=False, speed_estimate_period=600
+    ) as display:
+        task = display.add_task(label, total=total or 1)
+        yield lambda amount: display.advance(task, amount)
+        display.update(task, completed=total or 1)
+
+
+@contextmanager
+def attached(*, debug: bool) -> Iterator[None]:
+    """Show chipmill's log and progress for the length of the block."""
+    logger, handler = logging.getLogger("chipmill"), _Lines()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG if debug else logging.INFO)
+    token = progress.display.set(_bar if sys.stderr.isatty() else progress.log_lines)
+    try:
+        yield
+    finally:
+        progress.display.reset(token)
+        logger.setLevel(level)
+        logger.removeHandler(handler)

@@ -1,0 +1,122 @@
+"""`chipmill run`."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from chipmill.progress import byte_size, counted, duration
+
+if TYPE_CHECKING:
+    from chipmill.store.reading import Store
+
+
+def _value(metavar: str, text: str, *names: str) -> Any:
+    """Values stay text here. The config checks them all, and reports every fault at once."""
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+def _flag(names: str, text: str) -> Any:
+    return typer.Option(names, help=text, show_default=False)
+
+
+Text = str | None
+Flag = bool | None
+
+
+def run(
+    context: typer.Context,
+    config: Annotated[
+        Path | None, typer.Argument(help="A YAML config, which flags override.", show_default=False)
+    ] = None,
+    points: Annotated[Text, _value("FILE", "CSV, Parquet, GeoJSON, GeoPackage, xlsx…")] = None,
+    scenes: Annotated[
+        list[str] | None, _value("PATH", "A folder, zip, glob or STAC JSON. Repeat it for more.")
+    ] = None,
+    out: Annotated[Text, _value("OUT.zarr", "The store to write.", "-o", "--out")] = None,
+    x: Annotated[Text, _value("COLUMN", "Easting or longitude.", "--x")] = None,
+    y: Annotated[Text, _value("COLUMN", "Northing or latitude.", "--y")] = None,
+    crs: Annotated[Text, _value("CODE", "The points' CRS, such as EPSG:27700.")] = None,
+    sheet: Annotated[Text, _value("NAME", "The table's sheet or layer.")] = None,
+    tile_column: Annotated[Text, _value("COLUMN", "Names scenes. [default: TCI_FILENAME]")] = None,
+    dates: Annotated[Text, _value("FROM/TO", "Such as 2023-06-01/2023-08-31.")] = None,
+    size: Annotated[Text, _value("N", "A chip's side in pixels. [default: 16]")] = None,
+    bands: Annotated[Text, _value("LIST", "In order. [default: B08,B04,B03,B02]")] = None,
+    scale: Annotated[Text, _value("KIND", "percentile (default), fixed, reflectance, raw.")] = None,
+    percentile: Annotated[Text, _value("P", "Of the masked pixels. [default: 99.5]")] = None,
+    factor: Annotated[Text, _value("F", "Times the percentile, but not NIR. [default: 3]")] = None,
+    clip: Annotated[Flag, _flag("--clip/--no-clip", "Limit the values to 0…1.")] = None,
+    mask_classes: Annotated[Text, _value("LIST", "SCL classes. [default: 4, vegetation]")] = None,
+    thresholds: Annotated[Text, _value("KIND", "scene (default), or global: no seams.")] = None,
+    offset: Annotated[Text, _value("auto|N", "Added to raw values. [default: auto]")] = None,
+    dtype: Annotated[Text, _value("TYPE", "float32 (default), float16 or uint8.")] = None,
+    compat: Annotated[Text, _value("notebook", "The sat_cnn notebook's exact tensors.")] = None,
+    cache: Annotated[Text, _value("DIR", "Keep raw chips, so rescaling decodes nothing.")] = None,
+    skip_unreadable: Annotated[Flag, _flag("--skip-unreadable", "Mark such rows; finish.")] = None,
+    overwrite: Annotated[Flag, _flag("--overwrite", "Replace the store at OUT.")] = None,
+    dry_run: Annotated[Flag, _flag("--dry-run", "Print coverage and size, and stop.")] = None,
+    backend: Annotated[Text, _value("KIND", "auto (default), cpu or cuda.")] = None,
+    workers: Annotated[Text, _value("N", "Worker processes, which share the cores.")] = None,
+    scheduler: Annotated[Text, _value("ADDRESS", "A Dask scheduler, or its file.")] = None,
+    part: Annotated[Text, _value("I/N", "Cut share I (from 0); a plain rerun merges.")] = None,
+) -> None:
+    """Cut a chip around each point into a store. Run it again to resume."""
+    start = time.perf_counter()
+    from chipmill import api
+
+    settings = {k: v for k, v in context.params.items() if k not in ("config", "dry_run")}
+    settings["scenes"] = scenes or None
+    if dry_run:
+        _print_dry_run(*api.dry_run(config, settings))
+    elif (store := api.extract(config=config, **settings)) is not None:
+        print_summary(store, time.perf_counter() - start)
+
+
+def print_summary(store: "Store", seconds: float | None = None) -> None:
+    """Print the rows by status, the time and the output's path."""
+    from chipmill.cli.stores import status_lines
+
+    tensors = store["tensors"]
+    used = sum(bool(scene["rows"]) and not scene["error"] for scene in store.attributes["scenes"])
+    chip = "×".join(map(str, tensors.shape[1:]))
+    typer.echo(
+        f"{counted(len(store), 'row')} of {chip} {tensors.dtype} from {counted(used, 'scene')}"
+    )
+    typer.echo("\n".join(status_lines(store)))
+    if seconds is None:
+        seconds = sum(store.run.get("seconds", {}).values())
+    typer.echo(f"Time:   {duration(seconds)}\nOutput: {store.path} ({byte_size(tensors.nbytes)})")
+
+
+def _print_dry_run(plan: Any, options: Any) -> None:
+    import numpy as np
+
+    from chipmill.chips.pipeline import disk_need
+    from chipmill.store.writing import check_space, free_bytes
+
+    total, field = len(plan.points.seq), plan.recipe.field
+    covered, lost = np.count_nonzero(plan.candidates), np.count_nonzero(np.isnan(plan.points.x))
+    store, parts = disk_need(plan)
+    lines = [
+        f"Points:   {total:,}",
+        f"Coverage: {covered:,} covered ({covered / total:.1%}), {total - covered - lost:,} "
+        f"uncovered, {lost:,} without coordinates",
+        f"Scenes:   {len(plan.scenes):,}; {np.count_nonzero(plan.candidates > 1):,} points have a "
+        "choice of several",
+        *(
+            f"  {scene.id}: {counted(len(cover.points), 'point')}"
+            + "".join(f"\n    {fault}" for fault in scene.unreadable + scene.warnings)
+            for scene, cover in zip(plan.scenes, plan.covers, strict=True)
+        ),
+        f"Size:     {(plan.schema.rows, *field.shape)} {field.dtype}, "
+        f"{byte_size(plan.schema.rows * field.row_bytes)}",
+        f"Disk:     {byte_size(store + parts)} needed while running, {byte_size(store)} after; "
+        f"{byte_size(free_bytes(options.out))} free",
+    ]
+    typer.echo("\n".join(lines))
+    check_space(options.out, store + (0 if options.cache else parts))
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(run)

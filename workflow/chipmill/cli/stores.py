@@ -1,0 +1,195 @@
+"""`chipmill inspect` and `chipmill verify`."""
+
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from chipmill.errors import InputError
+from chipmill.progress import byte_size, counted
+
+if TYPE_CHECKING:
+    from chipmill.store.reading import Store
+
+StorePath = Annotated[Path, typer.Argument(metavar="STORE", show_default=False)]
+
+_SCENES_SHOWN = 20
+_WHY = {
+    "none": "No scene lies under this row.",
+    "tile_column": "The table's tile column names it.",
+    "only_scene": "It is the only scene under the point.",
+    "most_data": "Of {} scenes under the point, it has the most data in the chip.",
+    "least_cloud": "Of {} scenes under the point, it has the least cloud of those with most data.",
+    "newest": "Of {} scenes under the point, it is the newest of those best in data and cloud.",
+    "first_id": "Of {} scenes under the point, its id is first of those tied in all else.",
+}
+
+
+def inspect(
+    path: StorePath,
+    row: Annotated[
+        int | None, typer.Option(metavar="SEQ", help="One row: its scene, and why that one.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Describe a store, or one of its rows."""
+    from chipmill.store.reading import open_store
+
+    store = open_store(path)
+    facts = _store_facts(store) if row is None else _row_facts(store, row)
+    if as_json:
+        typer.echo(json.dumps(_plain(facts), indent=2))
+    else:
+        typer.echo("\n".join(_store_lines(store, facts) if row is None else _row_lines(facts)))
+
+
+def verify(path: StorePath) -> None:
+    """Check every byte of a store against its checksums."""
+    from chipmill.store import verify
+    from chipmill.store.reading import open_store
+
+    store = open_store(path)
+    size = verify.verify(store)
+    typer.echo(f"{store.path} is whole: {counted(len(store), 'row')}, {byte_size(size)} checked.")
+
+
+def status_lines(store: "Store") -> list[str]:
+    from chipmill.store.rows import code_counts
+
+    where = store.run.get("lines", {})
+    return [
+        f"  {name:<15}{count:>12,}" + (f"  ({where[name]})" if name in where else "")
+        for name, count in code_counts(store, "status").items()
+        if count or name == "ok"
+    ]
+
+
+def _store_facts(store: "Store") -> dict[str, Any]:
+    from chipmill.store.rows import code_counts
+
+    saved = store.attributes
+    split = None
+    if "split" in store:
+        split = saved["splits"].get(store.split_id, {}) | {"counts": code_counts(store, "split")}
+    return {
+        "path": str(store.path),
+        "format_version": saved["format_version"],
+        "kind": saved["kind"],
+        "rows": len(store),
+        "fields": {
+            name: {"shape": store[name].shape, "dtype": spec.dtype, "channels": spec.channels}
+            for name, spec in store.fields.items()
+        },
+        "status": code_counts(store, "status"),
+        "input_columns": store.table_columns,
+        "split": split,
+        "statistics": {
+            name: entry | {"stale": entry["split_id"] not in (None, store.split_id)}
+            for name, entry in saved["statistics"].items()
+        },
+        "recipe": saved["recipe"],
+        "points": saved.get("points"),
+        "classes": saved.get("classes", {}),
+        "scenes": [
+            {key: value for key, value in scene.items() if key != "histogram"}
+            for scene in saved.get("scenes", [])
+        ],
+        "seconds": store.run.get("seconds"),
+        "warnings": store.run.get("warnings", []),
+    }
+
+
+def _store_lines(store: "Store", facts: dict[str, Any]) -> list[str]:
+    lines = [
+        f"{facts['path']}: {counted(len(store), 'row')} of {facts['kind']}, format version "
+        f"{facts['format_version']}",
+        "Fields",
+    ]
+    for name, field in facts["fields"].items():
+        shape = "×".join("*" if length is None else str(length) for length in field["shape"])
+        channels = field["channels"] if len(field["channels"]) <= 13 else ()
+        size = byte_size(store[name].nbytes)
+        lines.append(f"  {name}: {shape} {field['dtype']}, {size}  {' '.join(channels)}".rstrip())
+    lines += ["Status", *status_lines(store)]
+    sections = {
+        "Your columns": [", ".join(facts["input_columns"])] if facts["input_columns"] else [],
+        "Recipe": _pairs(facts["recipe"]),
+        "Split": _pairs(facts["split"] or {}),
+        "Statistics": [
+            name + (": stale, since the split changed; run `chipmill stats`" if e["stale"] else "")
+            for name, e in facts["statistics"].items()
+        ],
+        "Scenes": [_scene_line(scene) for scene in facts["scenes"][:_SCENES_SHOWN]]
+        + ["… --json lists them all"] * (len(facts["scenes"]) > _SCENES_SHOWN),
+        "Warnings": facts["warnings"],
+    }
+    for title, entries in sections.items():
+        lines += [title, *(f"  {entry}" for entry in entries)] if entries else []
+    return lines
+
+
+def _scene_line(scene: dict[str, Any]) -> str:
+    line = f"{scene['id']}: {counted(scene['rows'], 'row')}"
+    if scene["error"]:
+        return f"{line}, unreadable"
+    line += f", offset {_text(sorted(set(scene['offsets'])))}"
+    if scene["thresholds"]:
+        line += f", thresholds {_text(scene['thresholds'])}"
+    return line + (" (fallback)" if scene["fallback"] else "")
+
+
+def _row_facts(store: "Store", row: int) -> dict[str, Any]:
+    from chipmill.store.rows import meanings
+
+    if not 0 <= row < len(store):
+        raise InputError(
+            f"--row {row} is not in {store.path}, whose SEQ runs 0 to {len(store) - 1}."
+        )
+    facts: dict[str, Any] = {"seq": row}
+    for name in store.columns:
+        value, words = store[name][row].item(), meanings(store, name)
+        facts[name] = value if words is None else words.get(value)
+    if "choice" in facts:
+        facts["why"] = _WHY[facts["choice"]].format(facts["candidates"])
+    if facts.get("scene") is not None:
+        scene = store.attributes["scenes"][store["scene"][row]]
+        shown = ("source", "acquired", "offsets", "thresholds", "fallback", "error")
+        facts |= {key: scene[key] for key in shown}
+    return facts | {"input": next(iter(store.table().slice(row, 1).to_pylist()), {})}
+
+
+def _row_lines(facts: dict[str, Any]) -> list[str]:
+    theirs = _pairs(facts.pop("input"))
+    return _pairs(facts) + (["Your columns", *(f"  {line}" for line in theirs)] if theirs else [])
+
+
+def _pairs(values: dict[str, Any]) -> list[str]:
+    return [f"{key}: {text}" for key, value in values.items() if (text := _text(value))]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_text(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return " ".join(map(_text, value)).strip()
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.10g}"
+    return "" if value is None else str(value)
+
+
+def _plain(value: Any) -> Any:
+    """Make strict JSON of a value: no NaN, and text for what JSON has no type for."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int | str | None) else str(value)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(inspect)
+    app.command()(verify)

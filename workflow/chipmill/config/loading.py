@@ -1,0 +1,173 @@
+"""Filling the config from a YAML file and from the arguments that override it."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from chipmill.config.model import Config
+from chipmill.errors import InputError
+from chipmill.runtime.settings import ClusterSettings, JobQueueSettings
+
+SECTIONS: dict[tuple[str, ...], type[BaseModel]] = {
+    (): Config,
+    ("cluster",): ClusterSettings,
+    ("cluster", "jobqueue"): JobQueueSettings,
+}
+# These are flags, so they may also stand at the top of a config.
+_CLUSTER_FLAGS = ("backend", "workers", "scheduler")
+_MAX_BYTES = 2**22
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    """Bad values are left at their defaults, so that the inputs can still be checked."""
+
+    config: Config
+    problems: tuple[str, ...]
+
+
+def load_config(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Loaded:
+    """Overrides that are None do not count as given."""
+    given = _normalised({k: v for k, v in overrides.items() if v is not None}, Path.cwd(), False)
+    saved = {}
+    if path is not None:
+        file = Path(path).expanduser()
+        saved = _normalised(_read(file), file.absolute().parent, True)
+    values = _merged(saved, given)
+    problems: list[str] = []
+    while True:
+        try:
+            return Loaded(Config(**values), tuple(problems))
+        except ValidationError as error:
+            faults = error.errors()
+        for fault in faults:
+            place = tuple(str(part) for part in fault["loc"])
+            in_file = path is not None and bool(place) and not _has(given, place)
+            problems.append(f"{path}: " * in_file + _explain(place, fault))
+        if not all(fault["loc"] for fault in faults):
+            raise InputError(*problems)
+        for fault in faults:
+            values.pop(str(fault["loc"][0]), None)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, where YAML would silently take the later."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        None, None, f"{key.value} is set twice", key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    hint = "A config is YAML with lines such as `size: 16`; a table goes after --points."
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"{path} is too large to be a config. {hint}")
+        values = yaml.load(_text(path.read_bytes()), _Loader)
+    except OSError as error:
+        raise InputError(f"The config {path} cannot be read: {error.strerror}.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {error.problem}. {hint}") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {str(error).splitlines()[0]}. {hint}") from error
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path} holds no settings. {hint}")
+    return values or {}
+
+
+def _text(data: bytes) -> str:
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        return data.decode("utf-16")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252")
+
+
+def _normalised(values: Mapping[Any, Any], folder: Path, in_file: bool) -> dict[str, Any]:
+    """Spell keys one way, put the cluster's flags in its section, and anchor paths."""
+    values = _spelled(values)
+    if flags := {key: values.pop(key) for key in _CLUSTER_FLAGS if key in values}:
+        values = _merged(values, {"cluster": flags})
+    if isinstance(values.get("scenes"), str | os.PathLike):
+        values["scenes"] = [values["scenes"]]
+
+    def anchored(value: Any) -> Any:
+        if not isinstance(value, str | os.PathLike) or "://" in str(value):
+            return value
+        path = Path(value).expanduser()
+        return str(folder / path if in_file else path)
+
+    if hasattr(values.get("scenes"), "__iter__") and not isinstance(values["scenes"], dict):
+        values["scenes"] = [anchored(source) for source in values["scenes"]]
+    cluster = values.get("cluster")
+    queue = cluster.get("jobqueue") if isinstance(cluster, dict) else None
+    paths = (values, "points out cache"), (cluster, "performance_report scheduler"), (queue, "logs")
+    for section, keys in paths:
+        for key in keys.split():
+            if isinstance(section, dict) and key in section:  # noqa: SIM102
+                if key != "scheduler" or ":" not in str(section[key]):
+                    section[key] = anchored(section[key])
+    return values
+
+
+def _spelled(values: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
+    """An empty value means the default."""
+    return {
+        str(key).replace("-", "_"): (
+            _spelled(value, depth + 1) if isinstance(value, Mapping) and depth < 3 else value
+        )
+        for key, value in values.items()
+        if value is not None
+    }
+
+
+def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    both = {
+        key: _merged(base[key], value)
+        for key, value in over.items()
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+    }
+    return {**base, **over, **both}
+
+
+def _has(values: Any, place: tuple[str, ...]) -> bool:
+    if not place or not isinstance(values, dict):
+        return True
+    return place[0] in values and _has(values[place[0]], place[1:])
+
+
+def _explain(place: tuple[str, ...], fault: Mapping[str, Any]) -> str:
+    name = ".".join(part for part in place if not part.isdigit())
+    if fault["type"] == "extra_forbidden":
+        known = {
+            key: ".".join((*section, key))
+            for section, model in sorted(SECTIONS.items(), key=lambda item: item[0] == place[:-1])
+            for key in model.model_fields
+        }
+        nearest = difflib.get_close_matches(place[-1].lower(), known, 1, 0)[0]
+        return f"{name} is not a setting. The nearest is {known[nearest]}."
+    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if not name:
+        return f"{reason}."
+    value = fault["input"]
+    shown = (
+        f" is {value}" if isinstance(value, str | int | float) and "://" not in str(value) else ""
+    )
+    return f"{name}{shown}: {reason}."

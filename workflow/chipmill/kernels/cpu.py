@@ -1,0 +1,109 @@
+"""The CPU's kernels. All release the GIL, or a busy worker would miss its heartbeats.
+
+Arguments are as `kernels.shared` describes. `in_mask` tells, for each of the 256 SCL values,
+whether it is a mask class.
+"""
+
+from __future__ import annotations
+
+from numba import njit
+
+from chipmill.model.arrays import Array, Bools, Ints
+
+kernel = njit(nogil=True, cache=True)
+
+
+@kernel
+def count(block: Array, scl: Array, rows: Ints, cols: Ints, in_mask: Bools, counts: Ints) -> None:
+    """Add the block's pixels under the mask to a histogram."""
+    for i in range(block.shape[0]):
+        if rows[i] < 0:
+            continue
+        classes, pixels = scl[rows[i]], block[i]
+        for j in range(block.shape[1]):
+            if cols[j] >= 0:
+                counts[pixels[j]] += in_mask[classes[cols[j]]]
+
+
+@kernel
+def gather(
+    block: Array, rows: Ints, cols: Ints, slots: Ints, tops: Ints, lefts: Ints, chips: Array
+) -> None:
+    """Copy into each chip the pixels that this block has for it, and touch no others."""
+    size = chips.shape[1]
+    for k in range(len(slots)):
+        chip, top, left = chips[slots[k]], tops[k], lefts[k]
+        for i in range(max(top, 0), min(top + size, len(rows))):
+            pixels = block[rows[i]]
+            for j in range(max(left, 0), min(left + size, len(cols))):
+                chip[i - top, j - left] = pixels[cols[j]]
+
+
+@kernel
+def mark_mask(scl: Array, rows: Ints, cols: Ints, in_mask: Bools, cell: int, wanted: Bools) -> None:
+    """Mark the block's cells that hold a mask pixel."""
+    for i in range(len(rows)):
+        if rows[i] < 0:
+            continue
+        classes, marks = scl[rows[i]], wanted[i // cell]
+        for c in range(len(marks)):
+            if marks[c]:
+                continue
+            for j in range(c * cell, min((c + 1) * cell, len(cols))):
+                if cols[j] >= 0 and in_mask[classes[cols[j]]]:
+                    marks[c] = True
+                    break
+
+
+@kernel
+def mark_chips(
+    rows: Ints, cols: Ints, tops: Ints, lefts: Ints, size: int, cell: int, wanted: Bools
+) -> None:
+    """Mark the block's cells that hold a pixel of a chip."""
+    for k in range(len(tops)):
+        first_row, last_row = rows[max(tops[k], 0)], rows[min(tops[k] + size, len(rows)) - 1]
+        first_col, last_col = cols[max(lefts[k], 0)], cols[min(lefts[k] + size, len(cols)) - 1]
+        for i in range(first_row // cell, last_row // cell + 1):
+            for j in range(first_col // cell, last_col // cell + 1):
+                wanted[i, j] = True
+
+
+@kernel
+def tally(
+    scl: Array, rows: Ints, cols: Ints, tops: Ints, lefts: Ints, size: int, among: Bools, out: Ints
+) -> None:
+    """Count each chip's pixels whose SCL value is `among` some; the maps span the whole scene."""
+    for k in range(len(tops)):
+        total = 0
+        for i in range(max(tops[k], 0), min(tops[k] + size, len(rows))):
+            if rows[i] >= 0:
+                classes = scl[rows[i]]
+                for j in range(max(lefts[k], 0), min(lefts[k] + size, len(cols))):
+                    if cols[j] >= 0:
+                        total += among[classes[cols[j]]]
+        out[k] = total
+
+
+@kernel
+def scale(
+    raw: Array, slots: Ints, table: Array, places: Ints, out: Array, whole: Ints, some: Bools
+) -> None:
+    """Look raw (band, slot, y, x) chips up in a table, into (place, y, x, band).
+
+    Also count each chip's pixels that are valid in every band, and note if any value is valid.
+    """
+    bands, _, size, _ = raw.shape
+    for k in range(len(slots)):
+        slot, chip = slots[k], out[places[k]]
+        complete = seen = 0
+        for i in range(size):
+            for j in range(size):
+                valid = 0
+                for band in range(bands):
+                    value = raw[band, slot, i, j]
+                    valid += value != 0
+                    chip[i, j, band] = table[band, value]
+                complete += valid == bands
+                seen += valid
+        whole[places[k]] = complete
+        some[places[k]] = seen > 0
