@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from chipmill.errors import InputError, ReadError
-from chipmill.formats import redact, remote, zips
+from chipmill.formats import redact, remote, vsi, zips
 from chipmill.model.scene import File
 
 # Other drivers, such as VRT, can point at any file or host whatever the file's suffix says.
@@ -32,6 +32,7 @@ _GDAL_OPTIONS = {
     "GDAL_PAM_ENABLED": "YES",
 }
 _PIECE = 4 * 2**20
+_MOST_SIDECAR_BYTES = 4 * 2**20
 
 
 class Bytes(Protocol):
@@ -57,34 +58,28 @@ def open_raster(file: File) -> Iterator[Any]:
     A failure of GDAL or of the file inside the block becomes a `ReadError`. Other exceptions,
     such as a full disk under the caller's own output, pass through.
     """
-    import rasterio
-    from rasterio._err import CPLE_BaseError
-    from rasterio.errors import NotGeoreferencedWarning, RasterioError
-    from rasterio.io import DatasetReader
-    from rasterio.session import DummySession
-
-    # `catch_warnings` is not safe across threads. Callers name a missing georeference themselves.
-    warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=__name__)
-    options = dict(_GDAL_OPTIONS)
-    if file.remote:
-        url = remote.fetchable(file)
-        path = f"/vsicurl/{url}"
-        options |= remote.gdal_options()
-    else:
-        url, path = "", _gdal_path(file)
-    try:
-        with (
-            redact.hidden_from_logs(url),
-            # Any other session would search for cloud credentials on its own.
-            rasterio.Env(session=DummySession(), **options),
-            DatasetReader(path, driver=_DRIVERS, sharing=False) as dataset,
-        ):
+    if not file.remote:
+        with _dataset(file, _gdal_path(file)) as dataset:
             yield dataset
-            return
-    except (RasterioError, CPLE_BaseError, UnicodeError) as error:
-        reason = redact.scrub(_first_cause(error).replace(path, "the file"), url)
-    # Raised out here so that GDAL's own exception, which quotes the URL, is not chained to it.
-    raise damaged(file, reason)
+        return
+    whole = remote.RemoteBytes(file)
+    if whole.size == 0:
+        raise damaged(file, "it is empty")
+    source = vsi.Source(whole.size, whole.read)
+    try:
+        with vsi.mounted(source) as path, _dataset(file, path) as dataset:
+            # Few files need a sidecar, and asking for one costs a request.
+            if dataset.crs or (sidecar := remote.sidecar(file, _MOST_SIDECAR_BYTES)) is None:
+                yield dataset
+            else:
+                with vsi.mounted(source, sidecar) as path, _dataset(file, path) as dataset:
+                    yield dataset
+    except ReadError:
+        if source.failure is None:
+            raise
+    # This says more than GDAL's complaint of a short read, and holds even if GDAL made none.
+    if source.failure is not None:
+        raise source.failure
 
 
 @contextmanager
@@ -181,6 +176,27 @@ def _stat(file: File) -> os.stat_result:
     if not stat.S_ISREG(facts.st_mode):  # opening a pipe would wait for ever
         raise damaged(file, "it is not a regular file")
     return facts
+
+
+@contextmanager
+def _dataset(file: File, path: str) -> Iterator[Any]:
+    import rasterio
+    from rasterio._err import CPLE_BaseError
+    from rasterio.errors import NotGeoreferencedWarning, RasterioError
+    from rasterio.io import DatasetReader
+    from rasterio.session import DummySession
+
+    # `catch_warnings` is not safe across threads. Callers name a missing georeference themselves.
+    warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=__name__)
+    try:
+        with (
+            # Any other session would search for cloud credentials on its own.
+            rasterio.Env(session=DummySession(), **_GDAL_OPTIONS),
+            DatasetReader(path, driver=_DRIVERS, sharing=False) as dataset,
+        ):
+            yield dataset
+    except (RasterioError, CPLE_BaseError, UnicodeError) as error:
+        raise damaged(file, _first_cause(error).replace(f"{path}: ", "")) from error
 
 
 def _gdal_path(file: File) -> str:

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# GDAL quotes whole URLs, and also bare file names with the query still on them.
+# urllib3 logs a path and its query without the host.
 _QUERY = re.compile(r"\?[^\s'\"]+")
 _PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
-_LIBRARIES = ("rasterio", "urllib3", "botocore")
+_LIBRARIES = ("urllib3", "botocore")
 
 _thread = threading.local()
 _loggers_seen = 0

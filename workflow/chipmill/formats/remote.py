@@ -23,6 +23,9 @@ _PASSING = (408, 429, 500, 502, 503, 504)
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 5
 _FIRST_WAIT = 0.25
+# Each costs a whole time-out, so stalls get fewer tries than quick failures.
+_MOST_STALLS = 2
+_STALLED = "the server stalled"
 # A server that trickles is given up on, like one that stalls.
 _SLOWEST_BYTES_A_SECOND = 1024
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-\d+/(\d{1,19})")
@@ -42,7 +45,7 @@ class RemoteBytes:
         self._file = file
         self._url = fetchable(file)
         # A signed URL allows GET alone, so HEAD is of no use.
-        reply = _get(file, self._url, {"Range": "bytes=0-0"}, 1)
+        reply = _get(file, self._url, {"Range": "bytes=0-0"}, 1, absent=(416,))
         empty = reply.status == 416 or (reply.status == 200 and reply.body == b"")
         self.size = 0 if empty else self._total_size(reply, 0)
         self._version = _version(reply)
@@ -76,6 +79,14 @@ def download(file: File, limit: int) -> bytes | None:
     return _get(file, fetchable(file), {}, limit).body
 
 
+def sidecar(file: File, limit: int) -> bytes | None:
+    """Return a raster's `.aux.xml`, or None if the server has none to give."""
+    path, mark, query = file.location.partition("?")
+    beside = File(location=f"{path}.aux.xml{mark}{query}")
+    reply = _get(beside, fetchable(beside), {}, limit, absent=(400, 401, 403, 404))
+    return reply.body if reply.status == 200 else None
+
+
 def fetchable(file: File) -> str:
     """Return the http(s) URL to request. It may hold a signature."""
     if not file.location.startswith(SCHEMES):
@@ -85,27 +96,8 @@ def fetchable(file: File) -> str:
     return file.location.partition("#")[0].replace(" ", "%20")
 
 
-def gdal_options() -> dict[str, str]:
-    """Return the options that make GDAL's own requests as patient as ours, and no more."""
-    seconds = str(math.ceil(_timeout()))
-    return {
-        "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR",
-        "GDAL_HTTP_CONNECTTIMEOUT": seconds,
-        "GDAL_HTTP_LOW_SPEED_TIME": seconds,
-        "GDAL_HTTP_LOW_SPEED_LIMIT": str(_SLOWEST_BYTES_A_SECOND),
-        "GDAL_HTTP_MAX_RETRY": str(_retries()),
-        "GDAL_HTTP_RETRY_DELAY": str(_FIRST_WAIT),
-        # GDAL does not retry ranges that it asks for in parallel.
-        "GDAL_HTTP_MULTIRANGE": "SERIAL",
-        "CPL_VSIL_CURL_USE_HEAD": "NO",
-        # Otherwise a worker remembers a failure, or the bytes of a file since replaced.
-        "CPL_VSIL_CURL_NON_CACHED": "/vsicurl/",
-        "CPL_CURL_VERBOSE": "NO",
-    }
-
-
 def _timeout() -> float:
-    return _setting("CHIPMILL_HTTP_TIMEOUT", 30, least=0.1, most=3600)
+    return _setting("CHIPMILL_HTTP_TIMEOUT", 20, least=0.1, most=3600)
 
 
 def _retries() -> int:
@@ -122,11 +114,13 @@ def _setting(name: str, default: float, *, least: float, most: float) -> float:
     return value
 
 
-def _get(file: File, url: str, headers: dict[str, str], limit: int) -> _Reply:
+def _get(
+    file: File, url: str, headers: dict[str, str], limit: int, *, absent: tuple[int, ...] = ()
+) -> _Reply:
     from urllib3.exceptions import HTTPError
 
-    tries = _retries() + 1
-    for attempt in range(tries):
+    stalls = 0
+    for attempt in range(_retries() + 1):
         if attempt:
             time.sleep(_FIRST_WAIT * 2 ** (attempt - 1))
         try:
@@ -138,16 +132,20 @@ def _get(file: File, url: str, headers: dict[str, str], limit: int) -> _Reply:
             reason = "it is not a valid link"
             break
         except (HTTPError, OSError) as error:
-            reason = f"{_describe(error)}, on the last of {tries} tries"
+            reason = _describe(error)
+            stalls += reason.startswith(_STALLED)
+            if stalls == _MOST_STALLS:
+                break
             continue
-        if reply.status in (200, 206) or (reply.status == 416 and headers):
+        if reply.status in (200, 206, *absent):
             return reply
         reason = f"the server answered HTTP {reply.status}"
         if reply.status in (401, 403):
             reason += ", so it needs credentials, or its signature has expired"
         if reply.status not in _PASSING:
             break
-        reason += f", on the last of {tries} tries"
+    if attempt:
+        reason += f", on the last of {attempt + 1} tries"
     # Raised out here so that no exception that quotes the URL is chained to it.
     raise _failure(file, redact.scrub(reason, url))
 
@@ -216,7 +214,7 @@ def _describe(error: Exception) -> str:
     if isinstance(error, exceptions.NewConnectionError):
         return "the server could not be reached"
     if isinstance(error, exceptions.TimeoutError | TimeoutError):
-        return f"the server stalled for {_timeout():g} s (CHIPMILL_HTTP_TIMEOUT)"
+        return f"{_STALLED} for {_timeout():g} s (CHIPMILL_HTTP_TIMEOUT)"
     if isinstance(error, exceptions.ProtocolError):
         return "the connection broke"
     return str(error)

@@ -135,7 +135,11 @@ def _members(path: str, _version: tuple[int, ...]) -> Mapping[str, zipfile.ZipIn
                 f"{MAX_DIRECTORY_BYTES // 2**20} MiB. Unzip the archive first."
             )
         with zipfile.ZipFile(stream) as archive:
-            return {info.filename: info for info in archive.infolist() if not info.is_dir()}
+            # As GDAL names them. Some Windows tools write backslashes.
+            named = {
+                x.filename.replace("\\", "/").removeprefix("./"): x for x in archive.infolist()
+            }
+    return {name: info for name, info in named.items() if name and not name.endswith("/")}
 
 
 def _directory_bytes(size: int, seek: Callable[[int], int], read: Callable[[], bytes]) -> int:

@@ -15,6 +15,8 @@ from chipmill.scenes.items import item_product, linked
 from chipmill.scenes.layouts import Report
 from chipmill.scenes.product import Product
 
+Identity = tuple[str, str]
+
 SUFFIXES = (".json", ".geojson")
 MAX_BYTES = 256 * 2**20
 MAX_DOCUMENTS = 100_000
@@ -117,7 +119,7 @@ def _children(data: dict[str, Any], file: File, report: Report, *, named: bool) 
     return children
 
 
-def identity(file: File) -> tuple[str, str | None]:
+def identity(file: File) -> Identity:
     """Return what all the paths that lead to one file share."""
     local = not file.remote and "\0" not in file.location
-    return os.path.realpath(file.location) if local else file.location, file.member
+    return os.path.realpath(file.location) if local else file.location, file.member or ""

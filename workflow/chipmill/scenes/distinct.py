@@ -24,7 +24,7 @@ def distinct(products: Iterable[Product]) -> dict[Product, Product]:
     by_id = defaultdict(list)
     for product in dict.fromkeys(products):
         by_id[product.id].append(product)
-    chosen = {}
+    chosen: dict[Product, Product] = {}
     for namesakes in by_id.values():
         best = _best_copies(namesakes)
         ids = _own_ids(list(dict.fromkeys(best.values())), taken=by_id.keys())
@@ -71,10 +71,7 @@ def _own_ids(products: list[Product], taken: Iterable[str]) -> dict[Product, str
     """Put as few folder names before a shared id as tell its products apart."""
     if len(products) == 1:
         return {products[0]: products[0].id}
-    folders = [
-        [part for part in PurePosixPath(x.source).parts[1:] if x.id != names.plain_name(part)]
-        for x in products
-    ]
+    folders = [_folders(product) for product in products]
     for depth in range(1, max(map(len, folders)) + 1):
         ids = [
             "/".join([*parts[-depth:], x.id]) for x, parts in zip(products, folders, strict=True)
@@ -82,6 +79,13 @@ def _own_ids(products: list[Product], taken: Iterable[str]) -> dict[Product, str
         if len(set(ids)) == len(ids) and not any(name in taken for name in ids):
             return dict(zip(products, ids, strict=True))
     return {product: f"{product.id}#{number}" for number, product in enumerate(products, 1)}
+
+
+def _folders(product: Product) -> list[str]:
+    path = PurePosixPath(product.source)
+    is_folder = product.assets and str(product.assets[0].file).startswith(f"{path}/")
+    parts = (path if is_folder else path.parent).parts[1:]
+    return [*parts[:-1]] if parts and names.plain_name(parts[-1]) == product.id else [*parts]
 
 
 def _size(file: File) -> int:

@@ -32,7 +32,10 @@ class _Home:
     path: PurePosixPath
     is_safe: bool = False
     rasters: dict[str, list[File]] = field(default_factory=lambda: defaultdict(list))
-    metadata: list[File] = field(default_factory=list)
+    band_keys: set[str] = field(default_factory=set)
+    has_side_layers: bool = False
+    # By what their names start with.
+    metadata: dict[str, list[File]] = field(default_factory=lambda: defaultdict(list))
     manifest: File | None = None
 
 
@@ -44,27 +47,42 @@ class _Leftovers:
     broken: list[tuple[File, ReadError]] = field(default_factory=list)
 
 
-def group_files(files: Iterable[File], report: Report, *, key: str | None = None) -> list[Product]:
-    """Return the products that local files make up, and report what is passed over.
+class Layout:
+    """Local files, sorted by their names into the SAFEs and flat folders that they make up."""
 
-    With a `key`, only the scene of that name is made, and no other scene's raster is opened.
-    """
-    homes: dict[PurePosixPath, _Home] = {}
-    for file in sorted(files, key=str):
+    def __init__(self, files: Iterable[File], report: Report) -> None:
+        self._report = report
+        self._homes: dict[PurePosixPath, _Home] = {}
+        for file in sorted(files, key=str):
+            self._add(file)
+
+    def products(self, key: str | None = None) -> list[Product]:
+        """Return the products, and report what is passed over.
+
+        With a `key`, only the scene of that name is made, and no other scene's raster is opened.
+        """
+        return [x for home in self._homes.values() for x in _products(home, key, self._report)]
+
+    def _add(self, file: File) -> None:
         path = _path(file)
         folder, in_granule = names.home_of(path)
-        home = homes.setdefault(folder, _Home(folder))
+        home = self._homes.setdefault(folder, _Home(folder))
         home.is_safe |= in_granule
         if names.is_raster(path.name):
-            if not _MASK.match(path.name) and not (in_granule and "QI_DATA" in path.parts[-3:]):
-                home.rasters[names.layer_name(path.stem).key].append(file)
+            if _MASK.match(path.name) or (in_granule and "QI_DATA" in path.parts[-3:]):
+                return
+            name = names.layer_name(path.stem)
+            home.rasters[name.key].append(file)
+            if name.layer in names.SIDE_LAYERS:
+                home.has_side_layers = True
+            elif name.layer not in (None, SCL):
+                home.band_keys.add(name.key)
         elif _METADATA.fullmatch(path.name):
-            home.metadata.append(file)
+            home.metadata[_METADATA.sub(r"\1", path.name)].append(file)
         elif path.name == "manifest.safe":
             home.manifest = file
         elif _is_unusable_scene(path.name):
-            report(f"{file}: passed over: it is not a finished GeoTIFF, JP2 or zip file.")
-    return [product for home in homes.values() for product in _products(home, key, report)]
+            self._report(f"{file}: passed over: it is not a finished GeoTIFF, JP2 or zip file.")
 
 
 def described(name: str, *clues: str) -> Product:
@@ -118,9 +136,9 @@ def _products(home: _Home, only: str | None, report: Report) -> list[Product]:
             f"{unnamed[0]}{others}: passed over: neither the name nor the band descriptions name "
             "a Sentinel-2 band, such as B04 or red."
         )
-    if not found and (home.is_safe or home.metadata or home.manifest or _has_side_layers(home)):
+    if not found and (home.is_safe or home.metadata or home.manifest or home.has_side_layers):
         report(f"{home.path}: passed over: it holds no Sentinel-2 band files.")
-    several = len(found) > 1 or (only is not None and not home.is_safe and _scene_count(home) > 1)
+    several = len(found) > 1 or (only is not None and not home.is_safe and len(home.band_keys) > 1)
     products = [_product(home, key, assets, several) for key, assets in found.items()]
     for file, error in left.broken:
         products += broken(file, error, report, named=only is not None)
@@ -140,18 +158,17 @@ def _assets(
         name = names.layer_name(path.stem)
         if name.layer in names.SIDE_LAYERS:
             continue
-        if name.layer is None or (len(files) == 1 and not name.sure):
+        doubtful = name.layer is None or (len(files) == 1 and not name.sure)
+        if doubtful:
             try:
                 stacked = stack_assets(file)
             except ReadError as error:
-                stacked = []
-                if name.layer is None:
-                    left.broken.append((file, error))
-                    continue
-            if len(stacked) > 1 or (stacked and name.layer is None):
+                left.broken.append((file, error))
+                continue
+            if stacked:
                 scenes[path.stem if name.layer else key] += stacked
                 continue
-        if name.layer is None:
+        if doubtful or name.layer is None:
             left.unnamed.append(file)
             continue
         folder = names.RESOLUTION_FOLDER.fullmatch(path.parent.name)
@@ -164,6 +181,8 @@ def _product(home: _Home, key: str, assets: list[Asset], several: bool) -> Produ
     folder = names.plain_name(home.path.name)
     if several and home.is_safe:
         product = described(f"{folder}_{key}", key, folder)
+    elif home.is_safe and not names.esa_name(folder):
+        product = described(folder, key, folder)
     elif home.is_safe or not key or (names.esa_name(folder) and not several):
         product = described(names.esa_name(folder) or folder or "scene", folder, key)
     else:
@@ -177,6 +196,7 @@ def _product(home: _Home, key: str, assets: list[Asset], several: bool) -> Produ
     return replace(
         product,
         source=source,
+        is_safe=home.is_safe,
         key=key,
         assets=tuple(assets),
         metadata=metadata,
@@ -187,37 +207,24 @@ def _product(home: _Home, key: str, assets: list[Asset], several: bool) -> Produ
 
 def _metadata(home: _Home, key: str, several: bool) -> tuple[tuple[File, ...], tuple[str, ...]]:
     """Return the documents that may describe a scene, and a warning if that cannot be told."""
-    own = [file for file in home.metadata if key and _metadata_prefix(file) == key]
-    if own:
-        return tuple(own), ()
+    if key and key in home.metadata:
+        return tuple(home.metadata[key]), ()
+    free = [
+        file
+        for name, files in home.metadata.items()
+        if name not in home.rasters or not name
+        for file in files
+    ]
     # These are matched by the tile and date that they state, once they are read.
     if home.is_safe or (names.tile_in(key) and names.time_in(key)):
-        return tuple(home.metadata), ()
-    plain = [file for file in home.metadata if not (several and _metadata_prefix(file))]
+        return tuple(free), ()
+    plain = home.metadata.get("", []) if several else free
     if plain and several:
         return (), (
             f"{plain[0]}: not used, since its folder holds several scenes. Name it "
             f"{key}_{_path(plain[0]).name} if it describes {key}.",
         )
     return tuple(plain), ()
-
-
-def _metadata_prefix(file: File) -> str:
-    found = _METADATA.fullmatch(_path(file).name)
-    return found[1] if found else ""
-
-
-def _layers(files: Iterable[File]) -> set[str | None]:
-    return {names.layer_name(_path(file).stem).layer for file in files}
-
-
-def _scene_count(home: _Home) -> int:
-    others = {None, SCL, *names.SIDE_LAYERS}
-    return sum(bool(_layers(files) - others) for files in home.rasters.values())
-
-
-def _has_side_layers(home: _Home) -> bool:
-    return any(_layers(files) & names.SIDE_LAYERS for files in home.rasters.values())
 
 
 def _is_unusable_scene(name: str) -> bool:

@@ -55,7 +55,8 @@ def layer_name(stem: str) -> LayerName:
         and abs(words.index(word) - words.index(chosen)) == 1
     ]
     key = _without(stem, [chosen, *twice, *sizes])
-    return LayerName(key=key, layer=layer, metres=metres, sure=bool(coded) or not key)
+    sure = bool(coded) or all(word in sizes for word in words[words.index(chosen) + 1 :])
+    return LayerName(key=key, layer=layer, metres=metres, sure=sure)
 
 
 def is_raster(name: str) -> bool:

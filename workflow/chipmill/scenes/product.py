@@ -35,6 +35,7 @@ class Product:
     bbox: tuple[float, float, float, float] | None = None
     assets: tuple[Asset, ...] = ()
     is_item: bool = False
+    is_safe: bool = False
     key: str = ""  # what its files' names share, such as T30UVE_20190627T113321
     esa_name: str | None = None
     tile: str | None = None  # such as 30UVE

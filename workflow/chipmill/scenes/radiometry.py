@@ -46,7 +46,8 @@ def radiometry(
     Raises `InputError` where an offset is needed and nothing states it, and `ReadError` for a
     SAFE whose metadata is damaged.
     """
-    metadata, failure, warnings = None, None, []
+    metadata, failure = None, None
+    warnings: list[str] = []
     open_question = override is None and not all(map(_is_stated, assets))
     if open_question or not product.is_item:
         try:
@@ -138,7 +139,7 @@ def _own_metadata(product: Product, warnings: list[str]) -> Metadata | None:
         except ReadError as error:
             failure = failure or error
             continue
-        if product.is_item or product.manifest or _describes(metadata, product):
+        if product.is_item or product.is_safe or _describes(metadata, product):
             return metadata
         others.append(metadata)
     if failure is not None:

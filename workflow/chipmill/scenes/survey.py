@@ -9,8 +9,8 @@ from chipmill.errors import ChipmillError, InputError
 from chipmill.formats import zips
 from chipmill.model.scene import File
 from chipmill.scenes import catalogs, names
-from chipmill.scenes.catalogs import identity
-from chipmill.scenes.layouts import Report, broken, group_files
+from chipmill.scenes.catalogs import Identity, identity
+from chipmill.scenes.layouts import Layout, Report, broken
 from chipmill.scenes.product import Product
 from chipmill.scenes.walk import is_ignored, walk
 
@@ -20,7 +20,7 @@ class Survey:
 
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._listings: dict[Path, list[File]] = {}
+        self._homes: dict[Path, tuple[Layout, dict[Identity, Product]]] = {}
         self._items: dict[File, list[Product]] = {}
         self._scenes: dict[tuple[Path, str], list[Product]] = {}
 
@@ -49,7 +49,7 @@ class Survey:
         products: list[Product] = []
         for path in paths:
             name = path.name.lower()
-            if is_ignored(name):
+            if is_ignored(path.name):
                 continue
             if path.is_dir() or name == "manifest.safe" or name.startswith("mtd_"):
                 products += self.at(path)
@@ -63,20 +63,27 @@ class Survey:
         """Return the product that a raster belongs to, or would belong to if it existed."""
         folder, in_safe = names.home_of(PurePosixPath(path))
         home, key = Path(folder), names.layer_name(path.stem).key
-        if home not in self._listings:
-            self._listings[home] = self._walk(home, deep=in_safe) if home.is_dir() else []
         if (home, key) not in self._scenes:
-            # Other scenes of the folder were not asked for, so their faults are not reported.
-            files = self._listings[home]
-            loose = group_files(files, lambda _: None, key=key)
+            layout, items = self._home(home, deep=in_safe)
+            loose = layout.products(key)
             if in_safe and len(loose) > 1:
                 loose = [product for product in loose if product.key == key]
-            items = self._stac(files) if loose else []
             self._scenes[home, key] = [
-                next((item for item in items if _owned(product) & _owned(item)), product)
+                next((items[x] for x in sorted(_owned(product)) if x in items), product)
+                if items
+                else product
                 for product in loose
             ]
         return self._scenes[home, key]
+
+    def _home(self, home: Path, *, deep: bool) -> tuple[Layout, dict[Identity, Product]]:
+        """Return a folder's layout, and its STAC items by the files that they describe."""
+        if home not in self._homes:
+            files = self._walk(home, deep=deep) if os.path.isdir(home) else []
+            items = {place: item for item in self._stac(files) for place in _owned(item)}
+            # Other scenes of the folder were not asked for, so their faults are not reported.
+            self._homes[home] = Layout(files, lambda _: None), items
+        return self._homes[home]
 
     def _assemble(self, files: list[File]) -> list[Product]:
         items = self._stac(files)
@@ -87,7 +94,7 @@ class Survey:
         owners = {_scene_of(x.file) for item in items for x in item.assets if not x.file.remote}
         owners |= {_scene_of(file) for file in shadowed}
         loose = [x for x in loose if not (names.is_raster(str(x)) and _scene_of(x) in owners)]
-        products = items + group_files(loose, self._report)
+        products = items + Layout(loose, self._report).products()
         for file in files:
             if file.location.lower().endswith(".zip") and file.member is None:
                 products += self._archive(Path(file.location), named=False)
@@ -150,8 +157,10 @@ def without_claimed(products: list[Product]) -> list[Product]:
     return [x for x in products if x.is_item or not (taken and taken & _owned(x))]
 
 
-def _owned(product: Product) -> set[tuple[str, str | None]]:
-    files = [*(asset.file for asset in product.assets), *product.metadata[: product.is_item]]
+def _owned(product: Product) -> set[Identity]:
+    files = [asset.file for asset in product.assets]
+    if product.is_item:
+        files += product.metadata
     return {identity(file) for file in files if not file.remote}
 
 
