@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
@@ -79,7 +80,7 @@ class Survey:
     def _home(self, home: Path, *, deep: bool) -> tuple[Layout, dict[Identity, Product]]:
         """Return a folder's layout, and its STAC items by the files that they describe."""
         if home not in self._homes:
-            files = self._walk(home, deep=deep) if os.path.isdir(home) else []
+            files = self._walk(home, deep=deep) if os.path.isdir(home) else []  # noqa: PTH112
             items = {place: item for item in self._stac(files) for place in _owned(item)}
             # Other scenes of the folder were not asked for, so their faults are not reported.
             self._homes[home] = Layout(files, lambda _: None), items
