@@ -1,3 +1,4 @@
+import imagecodecs
 import numpy as np
 import pytest
 import rasterio
@@ -96,3 +97,20 @@ def test_a_broken_tile_raises_only_where_it_is_wanted(tmp_path, compress):
         assert_exact(reader, window, wanted, pixels)
         with pytest.raises(ReadError, match=r"a\.tif"):
             reader.read(window)
+
+
+@pytest.mark.parametrize(
+    ("options", "inflations"),
+    [(DEFLATE, 4), ({**DEFLATE, "interleave": "band"}, 8), ({"compress": "lzw"}, 0)],
+    ids=str,
+)
+def test_bands_read_together_inflate_each_tile_once(tmp_path, monkeypatch, options, inflations):
+    pixels = noise(270, 100).reshape(3, 90, 100)
+    raster = describe(write(tmp_path / "a.tif", pixels, **TILED, **options))
+    calls, inflate = [], imagecodecs.deflate_decode
+    monkeypatch.setattr(
+        imagecodecs, "deflate_decode", lambda data, out: calls.append(1) or inflate(data, out=out)
+    )
+    with BlockReader(raster) as reader:
+        assert np.array_equal(reader.read_bands(windows(raster)[0], [3, 1]), pixels[[2, 0]])
+    assert len(calls) == inflations

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -72,10 +72,15 @@ def sweep_on_cpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
     lock = threading.Lock()
     mask, sink = sweep.mask, sweep.sink
 
-    def process(item: tuple[int, Piece]) -> None:
-        band, piece = item
+    def process(item: tuple[Raster, Piece]) -> None:
+        file, piece = item
+        indexes = [sweep.rasters[band].index for band in files[file]]
         with monitor.stage("decode"):
-            block = readers[band].read(piece.window, piece.wanted).astype(np.uint16, copy=False)
+            blocks = readers[file].read_bands(piece.window, indexes, piece.wanted)
+        for band, block in zip(files[file], blocks, strict=True):
+            use(band, piece, block.astype(np.uint16, copy=False))
+
+    def use(band: int, piece: Piece, block: Array) -> None:
         if mask and piece.mask:
             with monitor.stage("histogram"):
                 found = np.zeros(BINS, np.int64)
@@ -89,9 +94,13 @@ def sweep_on_cpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
                     cpu.gather(block, v.rows, v.cols, v.slots, v.tops, v.lefts, chips)
                     sink.release()
 
-    items = [(band, piece) for band, pieces in enumerate(sweep.pieces) for piece in pieces]
+    # Bands of one file are read together, since they may be compressed together.
+    files: dict[Raster, list[int]] = {}
+    for band, raster in enumerate(sweep.rasters):
+        files.setdefault(replace(raster, index=1), []).append(band)
+    items = [(file, piece) for file, bands in files.items() for piece in sweep.pieces[bands[0]]]
     with ExitStack() as stack:
-        readers = [stack.enter_context(BlockReader(raster)) for raster in sweep.rasters]
+        readers = {file: stack.enter_context(BlockReader(file)) for file in files}
         results = stack.enter_context(closing(in_threads(process, items)))
         for done, _ in enumerate(results, 1):
             monitor.progress(done / len(items))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import groupby
 from typing import Any, Self
@@ -54,7 +54,7 @@ class BlockReader:
         self._open = ExitStack()
         self._tiles: jp2.Tiles | None = None
         self._pieces: tiff_index.Pieces | None = None
-        self._unpacked: int | None = None
+        self._unpacked: dict[int, int] = {}  # file descriptors, by band
 
     def __enter__(self) -> Self:
         raster = self._raster
@@ -69,7 +69,7 @@ class BlockReader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._unpacked = None
+        self._unpacked.clear()
         self._open.close()
 
     def read(self, window: Window, wanted: Bools | None = None) -> Array:
@@ -78,12 +78,18 @@ class BlockReader:
         `wanted` marks squares of `CELL` pixels from the window's corner. Pixels in those are
         exact and the others are unspecified. None wants them all.
         """
+        return self.read_bands(window, [self._raster.index], wanted)[0]
+
+    def read_bands(
+        self, window: Window, indexes: Sequence[int], wanted: Bools | None = None
+    ) -> list[Array]:
+        """Do as `read` for several bands of the raster's file, decoding what they share once."""
         if wanted is not None and wanted.shape != _cells(window):
             raise ValueError(f"{wanted.shape} cells do not cover {window}")
-        pixels = self._decode(window, wanted)
-        if self._raster.nodata:
+        bands = self._decode(window, indexes, wanted)
+        for pixels in bands if self._raster.nodata else ():
             pixels[pixels == self._raster.nodata] = 0
-        return pixels
+        return bands
 
     def codestream(self, window: Window, wanted: Bools | None = None) -> bytes | None:
         """Return a block as a JPEG 2000 codestream for another decoder, or None to use `read`.
@@ -92,30 +98,32 @@ class BlockReader:
         """
         return self._tiles.codestream(window, wanted, CELL) if self._tiles else None
 
-    def _decode(self, window: Window, wanted: Bools | None) -> Array:
+    def _decode(self, window: Window, indexes: Sequence[int], wanted: Bools | None) -> list[Array]:
         raster, pieces = self._raster, self._pieces
         height, width = raster.block_height, raster.block_width
         # GDAL shows some single strips as rows, each of which it reaches from the strip's start.
         if max(height * width, pieces.height * pieces.width if pieces else 0) > _LARGEST_PIECE:
-            return self._read_unpacked(window)
+            return [self._read_unpacked(window, index) for index in indexes]
         if (codestream := self.codestream(window, wanted)) is not None:
-            return self._decode_codestream(codestream)
+            return [self._decode_codestream(codestream) for _ in indexes]
         if window.row % height or window.col % width:
             height, width = window.height, window.width
             pieces = None
         needed = _needed(window, wanted, height, width)
         if pieces and pieces.inflatable:
             with naming(raster.file):
-                return tiff_index.inflate(self._source, pieces, window, needed)
-        pixels = np.zeros((window.height, window.width), raster.dtype)
+                return tiff_index.inflate(
+                    self._source, pieces, window, needed, [index - 1 for index in indexes]
+                )
+        pixels = np.zeros((len(indexes), window.height, window.width), raster.dtype)
         with open_raster(raster.file) as dataset:
             self._check(dataset.shape)
             for rows, cols in _rectangles(needed, height, width):
-                place = pixels[rows, cols]
+                place = pixels[:, rows, cols]
                 top, left = window.row + rows.start, window.col + cols.start
-                bounds = (top, top + place.shape[0]), (left, left + place.shape[1])
-                place[:] = dataset.read(raster.index, window=bounds)
-        return pixels
+                bounds = (top, top + place.shape[1]), (left, left + place.shape[2])
+                place[:] = dataset.read(list(indexes), window=bounds)
+        return list(pixels)
 
     def _decode_codestream(self, codestream: bytes) -> Array:
         import imagecodecs
@@ -129,17 +137,17 @@ class BlockReader:
         if shape != (self._raster.grid.height, self._raster.grid.width):
             raise damaged(self._raster.file, "its size has changed since it was first opened")
 
-    def _read_unpacked(self, window: Window) -> Array:
+    def _read_unpacked(self, window: Window, index: int) -> Array:
         with _UNPACKING:
-            if self._unpacked is None:
-                self._unpacked = self._unpack()
+            if index not in self._unpacked:
+                self._unpacked[index] = self._unpack(index)
         pixels = np.empty((window.height, window.width), self._raster.dtype)
         for number, row in enumerate(pixels, window.row):
             start = (number * self._raster.grid.width + window.col) * pixels.itemsize
-            row[:] = np.frombuffer(os.pread(self._unpacked, row.nbytes, start), pixels.dtype)
+            row[:] = np.frombuffer(os.pread(self._unpacked[index], row.nbytes, start), pixels.dtype)
         return pixels
 
-    def _unpack(self) -> int:
+    def _unpack(self, index: int) -> int:
         """Decode the whole band once, into a nameless temporary file."""
         raster, grid = self._raster, self._raster.grid
         scratch = self._open.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -149,7 +157,7 @@ class BlockReader:
             self._check(dataset.shape)
             for top in range(0, grid.height, step):
                 rows = top, min(top + step, grid.height)
-                scratch.write(dataset.read(raster.index, window=(rows, (0, grid.width))))
+                scratch.write(dataset.read(index, window=(rows, (0, grid.width))))
         scratch.flush()
         return scratch.fileno()
 

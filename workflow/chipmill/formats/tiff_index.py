@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,21 +21,20 @@ _PLANAR, _PREDICTOR = 284, 317
 _TILE_WIDTH, _TILE_HEIGHT, _TILE_OFFSETS, _TILE_SIZES = 322, 323, 324, 325
 _NONE, _DEFLATE = 1, (8, 32946)
 _TYPES = {3: "u2", 4: "u4", 16: "u8"}
-_MOST_VALUES = 2**24
+_MOST_VALUES, _MOST_SAMPLES = 2**24, 64
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Pieces:
-    """The tiles or strips that hold one band."""
+    """The tiles or strips of an image."""
 
     height: int
     width: int
-    offsets: Ints  # by row and column of pieces
+    offsets: Ints  # by plane, row and column
     sizes: Ints  # 0 for a piece that a sparse file leaves out
     inflatable: bool  # whether `inflate` can decode them
     dtype: np.dtype[np.unsignedinteger]
     samples: int  # interleaved in a piece
-    sample: int
     differenced: bool
 
 
@@ -48,7 +48,7 @@ def index_pieces(source: Bytes, raster: Raster) -> Pieces:
     offsets = tags.all(_TILE_OFFSETS if tags.one(_TILE_WIDTH) else _STRIP_OFFSETS)
     sizes = tags.all(_TILE_SIZES if tags.one(_TILE_WIDTH) else _STRIP_SIZES)
     samples, apart = tags.one(_SAMPLES, 1), tags.one(_PLANAR) == 2
-    if height < 1 or samples < raster.index:
+    if height < 1 or not raster.index <= samples <= _MOST_SAMPLES:
         raise Unsupported
     rows, cols = -(-raster.grid.height // height), -(-raster.grid.width // width)
     if not len(offsets) == len(sizes) == rows * cols * (samples if apart else 1):
@@ -60,12 +60,11 @@ def index_pieces(source: Bytes, raster: Raster) -> Pieces:
     if (end := int((offsets + sizes).max())) > source.size:
         raise Damaged(f"it is cut off before byte {end:,}")
     dtype = np.dtype(raster.dtype).newbyteorder(tags.order)
-    plane = raster.index - 1 if apart else 0
     return Pieces(
         height=height,
         width=width,
-        offsets=offsets.reshape(-1, rows, cols)[plane],
-        sizes=sizes.reshape(-1, rows, cols)[plane],
+        offsets=offsets.reshape(-1, rows, cols),
+        sizes=sizes.reshape(-1, rows, cols),
         inflatable=compression in _DEFLATE
         and (height, width) == (raster.block_height, raster.block_width)
         and tags.one(_BITS) == 8 * dtype.itemsize
@@ -74,29 +73,44 @@ def index_pieces(source: Bytes, raster: Raster) -> Pieces:
         and tags.one(_PREDICTOR, 1) in (1, 2),
         dtype=dtype,
         samples=1 if apart else samples,
-        sample=0 if apart else raster.index - 1,
         differenced=tags.one(_PREDICTOR) == 2,
     )
 
 
-def inflate(source: Bytes, pieces: Pieces, window: Window, needed: Bools) -> Array:
-    """Decode a window that starts at a piece's corner; `needed` says which of its pieces."""
+def inflate(
+    source: Bytes, pieces: Pieces, window: Window, needed: Bools, bands: Sequence[int]
+) -> list[Array]:
+    """Decode bands, numbered from 0, in a window that starts at a piece's corner.
+
+    `needed` says which of the window's pieces. Each is inflated once for all the bands it holds.
+    """
+    if pieces.samples > 1:
+        return _inflate_plane(source, pieces, window, needed, 0, bands)
+    return [_inflate_plane(source, pieces, window, needed, band, [0])[0] for band in bands]
+
+
+def _inflate_plane(
+    source: Bytes, pieces: Pieces, window: Window, needed: Bools, plane: int, samples: Sequence[int]
+) -> list[Array]:
     top, left = window.row // pieces.height, window.col // pieces.width
-    inside = slice(top, top + needed.shape[0]), slice(left, left + needed.shape[1])
+    inside = plane, slice(top, top + needed.shape[0]), slice(left, left + needed.shape[1])
     offsets, sizes = pieces.offsets[inside], pieces.sizes[inside]
     needed = needed & (sizes > 0)
     spans = np.column_stack([offsets[needed], offsets[needed] + sizes[needed]]).tolist()
-    pixels = np.zeros((window.height, window.width), pieces.dtype.newbyteorder("="))
-    for (i, j), data in zip(np.argwhere(needed).tolist(), read_spans(source, spans), strict=True):
-        place = pixels[i * pieces.height :, j * pieces.width :][: pieces.height, : pieces.width]
-        piece = _inflate_piece(data, pieces, len(place))
-        if needed.size == 1 and piece.shape == pixels.shape:
-            return np.ascontiguousarray(piece)
-        place[:] = piece[:, : place.shape[1]]
-    return pixels
+    fetched = read_spans(source, spans)
+    if spans and needed.size == 1 and window.width == pieces.width:
+        return _inflate_piece(next(fetched), pieces, window.height, samples)
+    pixels = np.zeros((len(samples), window.height, window.width), pieces.dtype.newbyteorder("="))
+    for (i, j), data in zip(np.argwhere(needed).tolist(), fetched, strict=True):
+        top, left = i * pieces.height, j * pieces.width
+        places = pixels[:, top : top + pieces.height, left : left + pieces.width]
+        bands = _inflate_piece(data, pieces, places.shape[1], samples)
+        for place, band in zip(places, bands, strict=True):
+            place[:] = band[:, : place.shape[1]]
+    return list(pixels)
 
 
-def _inflate_piece(data: bytes, pieces: Pieces, rows: int) -> Array:
+def _inflate_piece(data: bytes, pieces: Pieces, rows: int, samples: Sequence[int]) -> list[Array]:
     import imagecodecs
 
     piece = np.empty((pieces.height, pieces.width, pieces.samples), pieces.dtype)
@@ -106,10 +120,11 @@ def _inflate_piece(data: bytes, pieces: Pieces, rows: int) -> Array:
         raise Damaged("a block of pixels fails its checksum or does not inflate") from None
     if length < piece[:rows].nbytes:
         raise Damaged("a block of pixels is cut short")
-    band = np.ascontiguousarray(piece[:rows, :, pieces.sample], pieces.dtype.newbyteorder("="))
-    if pieces.differenced:
+    native = pieces.dtype.newbyteorder("=")
+    bands = [np.ascontiguousarray(piece[:rows, :, sample], native) for sample in samples]
+    for band in bands if pieces.differenced else ():
         imagecodecs.delta_decode(band, axis=-1, out=band)
-    return band
+    return bands
 
 
 class _Directory:
