@@ -1,0 +1,170 @@
+import json
+
+import numpy as np
+import pyproj
+import pytest
+
+import chipmill
+from chipmill import InputError, Loader
+from chipmill.model.schema import Field
+from chipmill.store.updates import save_split
+from support.stores import write_store
+
+
+def plain(path, rows=1000, **options):
+    return write_store(path / "s", {"tensors": np.ones((rows, 2, 2, 1), np.uint8)}, **options)
+
+
+def placed(path, epsg, west, north, pixel, size=4, bands=("B04",), more=None, **options):
+    """Chips of `size` pixels, with these north-west corners."""
+    rows = len(west)
+    columns = {"epsg": np.broadcast_to(epsg, rows).astype(np.int32), "west": west, "north": north}
+    columns |= dict.fromkeys(("pixel_width", "pixel_height"), pixel * np.ones(rows)) | (more or {})
+    field = Field(name="tensors", dtype="uint8", shape=(size, size, len(bands)), channels=bands)
+    data = {"tensors": np.ones((rows, *field.shape), np.uint8)}
+    return write_store(path / "s", data, fields=[field], columns=columns, **options)
+
+
+def around(lon, lat, metres, systems, rows=900):
+    """Return random corners near a place, each in one of the CRSs."""
+    rng = np.random.default_rng(0)
+    local = f"+proj=aeqd +lon_0={lon} +lat_0={lat} +datum=WGS84"
+    corners, which = rng.uniform(-metres, metres, (2, rows)), rng.integers(len(systems), size=rows)
+    for n, crs in enumerate(systems):
+        to = pyproj.Transformer.from_crs(local, crs, always_xy=True)
+        corners[:, which == n] = to.transform(*corners[:, which == n])
+    return local, which, *corners
+
+
+def shared_ground(store, local, systems, which):
+    """Count the pairs of rows in different splits that overlap, by shapely in one plane."""
+    shapely = pytest.importorskip("shapely")
+    rows = store.rows
+    side = rows.pixel_width * store["tensors"].shape[1]
+    boxes = (
+        shapely.box(rows.west, rows.north - side, rows.west + side, rows.north).to_numpy().copy()
+    )
+    for n, crs in enumerate(systems):
+        to = pyproj.Transformer.from_crs(crs, local, always_xy=True)
+        boxes[which == n] = shapely.transform(
+            boxes[which == n], lambda xy, to=to: np.column_stack(to.transform(*xy.T))
+        )
+    a, b = shapely.STRtree(boxes).query(boxes, "intersects")
+    codes = store["split"][:]
+    return a[(codes[a] != codes[b]) & (codes[a] < 3) & (codes[b] < 3)]
+
+
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        ({}, [600, 200, 200, 0]),
+        ({"fractions": (0.7, 0.2, 0.1)}, [700, 200, 100, 0]),
+        ({"fractions": (0.9, 0.1)}, [900, 100, 0, 0]),
+        ({"fractions": (0.333, 0.333, 0.333)}, [334, 333, 333, 0]),
+        ({"subset": 0.1}, [60, 20, 20, 900]),
+    ],
+)
+def test_a_random_split_has_exactly_its_fractions(tmp_path, options, counts):
+    store = plain(tmp_path)
+    assert list(chipmill.split(store, **options).values()) == counts
+    assert np.bincount(store["split"][:], minlength=256)[[0, 1, 2, 255]].tolist() == counts
+    assert Loader(store, split="val").num_samples == counts[1]
+
+
+def test_a_seed_gives_the_same_split_in_every_release(tmp_path):
+    store = plain(tmp_path, 10)
+    chipmill.split(store)
+    expected = [0, 2, 0, 0, 1, 0, 0, 0, 2, 1]
+    assert store["split"][:].tolist() == expected
+    chipmill.split(store, seed=1)
+    assert store["split"][:].tolist() != expected
+
+
+def test_rows_without_pixels_are_in_no_split(tmp_path):
+    status = (np.arange(70) % 7).astype(np.uint8)
+    store = plain(tmp_path, 70, columns={"status": status})
+    assert chipmill.split(store) == {"train": 12, "val": 4, "test": 4, "left_out": 50}
+    assert np.array_equal(store["split"][:] == 255, status > 1)
+
+
+def test_a_datasets_own_split_is_replaced_only_on_request(tmp_path, caplog):
+    store = plain(tmp_path, 10)
+    save_split(store, np.arange(10) % 2, {"method": "dataset"})
+    assert chipmill.split(store)["val"] == 5 and "is kept" in caplog.text
+    with pytest.raises(InputError, match="--replace"):
+        chipmill.split(store, (0.8, 0.1, 0.1))
+    assert chipmill.split(store, replace=True)["val"] == 2
+
+
+@pytest.mark.parametrize(
+    ("lon", "lat", "systems", "pixels", "block"),
+    [
+        (-3, 53, [32630], [50], 1000),
+        (0, 52, [32630, 32631], [50, 50], 1000),
+        (0, 52, [32630, 32631], [100, 100], 150),
+        (180, -17, [32760, 32701], [50, 50], 1000),
+        (180, 60, [4326], [0.001], 700),
+        (0, 70, [3857, 32631], [150, 50], 1000),
+        (-74, 40.7, [2263], [200], 1000),
+        (0, -90, [3031], [50], 1000),
+    ],
+    ids=["one", "zones", "large", "antimeridian", "degrees", "mercator", "feet", "pole"],
+)
+def test_blocks_put_no_ground_in_two_splits(tmp_path, lon, lat, systems, pixels, block):
+    local, which, west, north = around(lon, lat, 3000, systems)
+    store = placed(tmp_path, np.array(systems)[which], west, north, np.array(pixels)[which])
+    chipmill.split(store)
+    assert len(shared_ground(store, local, systems, which)) > 100
+    counts = chipmill.split(store, block=block)
+    assert len(shared_ground(store, local, systems, which)) == 0
+    assert len(store) == 900 and counts["left_out"] > 0
+    if block > 500:
+        assert counts["left_out"] < 250 and min(counts["val"], counts["test"]) > 120
+
+
+def test_a_crs_without_a_code_comes_from_the_scene(tmp_path):
+    systems = ["+proj=tmerc +lon_0=9.3 +datum=WGS84", 32632]
+    local, which, west, north = around(9, 46, 3000, systems)
+    scenes = [{"id": "a", "crs": pyproj.CRS(systems[0]).to_wkt()}, {"id": "b", "crs": "EPSG:32632"}]
+    more = {"scene": which.astype(np.int32)}
+    store = placed(
+        tmp_path, which * 32632, west, north, 50, more=more, attributes={"scenes": scenes}
+    )
+    assert chipmill.split(store, block=1000)["left_out"] < 250
+    assert len(shared_ground(store, local, systems, which)) == 0
+
+
+def test_a_random_split_says_how_many_rows_leak(tmp_path, caplog):
+    local, which, west, north = around(-3, 53, 5000, [32630])
+    store = placed(tmp_path, 32630, west, north, 50)
+    chipmill.split(store)
+    leaking = (store["split"][np.unique(shared_ground(store, local, [32630], which))] > 0).sum()
+    assert f"{leaking} of the 360 rows in val and test share ground" in caplog.text
+
+
+@pytest.mark.parametrize(("bands", "buffer"), [(("B04",), False), (("B04", "B11"), True)])
+def test_chips_that_only_meet_share_ground_only_through_a_coarser_band(tmp_path, bands, buffer):
+    north, west = np.mgrid[:30, :30].reshape(2, -1) * 30.0 + [[5.9e6], [4e5]]
+    options = {"more": {"scene": np.zeros(900, np.int32)}, "attributes": {"scenes": []}}
+    store = placed(tmp_path, 32630, west, north, 10, 3, bands, **options)
+    assert (chipmill.split(store, block=200)["left_out"] > 0) == buffer
+
+
+def test_blocks_need_a_georeference_and_warn_when_too_few(tmp_path, caplog):
+    with pytest.raises(InputError, match="no georeference"):
+        chipmill.split(plain(tmp_path), block=1000)
+    west = np.array([4e5, 4e5 + 100, np.nan])
+    store = placed(tmp_path, [32630, 32630, 0], west, west * 0 + 5.9e6, 10)
+    assert chipmill.split(store, block=1e6) == {"train": 2, "val": 0, "test": 0, "left_out": 1}
+    assert "georeference: 1 row" in caplog.text and "val split is empty" in caplog.text
+
+
+def test_the_command_splits_and_refuses_bad_options(tmp_path, cli):
+    path = plain(tmp_path).path
+    result = cli("split", path, "--fractions", "0.7,0.2,0.1", "--json")
+    assert json.loads(result.out) == {"train": 700, "val": 200, "test": 100, "left_out": 0}
+    for options in ["--fractions=60,20,20", "--fractions=a", "--fractions=nan,1,0", "--block=0"]:
+        assert cli("split", path, options).code == 2
+    assert cli("split", path, "--seed=-1").code == cli("split", path, "--subset=2").code == 2
+    assert chipmill.open_store(path).rows.split.value_counts()["train"] == 700
+    assert cli("verify", path).code == 0

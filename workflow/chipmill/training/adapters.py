@@ -1,0 +1,127 @@
+"""A loader's batches in each framework's own terms. None is imported until it is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from chipmill.errors import InputError, require
+
+if TYPE_CHECKING:
+    from chipmill.training.loader import Loader
+
+
+def each_array(function: Callable[[Any], Any], values: Any) -> Any:
+    """Apply a function to every array of a batch, including those of fields whose shape varies."""
+    if isinstance(values, dict):
+        return {name: each_array(function, value) for name, value in values.items()}
+    if isinstance(values, list | tuple):
+        return type(values)(each_array(function, value) for value in values)
+    return function(values) if hasattr(values, "dtype") else values
+
+
+class TorchBatches:
+    """Iterate it once for each epoch. The epoch and the position stay with the loader."""
+
+    def __init__(self, loader: Loader, device: Any, pin_memory: bool) -> None:
+        torch = require("torch", "torch")
+        self.loader, self._pin = loader, pin_memory
+        try:
+            self._device = torch.device("cpu" if device is None else device)
+            trial = torch.empty(1).to(self._device)
+            self._device = trial.device  # with its index, which other threads would not inherit
+            if pin_memory:
+                torch.empty(1).pin_memory()
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(
+                f"PyTorch cannot use device={device!r} with pin_memory={pin_memory} here "
+                f"({error}). Leave both out to train on the CPU."
+            ) from error
+        on_gpu = self._device.type == "cuda"
+        self._pin |= on_gpu
+        self._gpu = self._device.index if on_gpu else -1
+        if pin_memory and not on_gpu and torch.cuda.is_available():
+            self._gpu = torch.cuda.current_device()
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        torch = require("torch", "torch")
+
+        def on_host(array: Any) -> Any:
+            tensor = torch.from_numpy(array)
+            if not self._pin:
+                return tensor
+            # Or each rank's threads would make a context on GPU 0.
+            with torch.cuda.device(self._gpu):
+                return tensor.pin_memory()
+
+        for batch in self.loader._run(lambda batch: each_array(on_host, batch)):
+            yield each_array(lambda tensor: tensor.to(self._device, non_blocking=self._pin), batch)
+
+
+def torch_dataset(loader: Loader) -> Any:
+    require("torch", "torch")
+    from chipmill.training.torch_dataset import Samples
+
+    return Samples(loader)
+
+
+def tensorflow_dataset(loader: Loader) -> Any:
+    tf = require("tensorflow", "tensorflow")
+    _require_numbers(loader, "tf.data")
+    order, shapes = loader._order, loader.shapes
+    if order.batch_size > 1 and (ragged := [n for n, shape in shapes.items() if None in shape]):
+        raise InputError(
+            f"tf.data cannot batch {ragged[0]}, whose size varies by row. Add a Resize or a Crop, "
+            "or use batch_size=1."
+        )
+    size = order.batch_size if order.drop_last else None
+    signature = {
+        name: tf.TensorSpec((size, *shapes[name]), tf.as_dtype(dtype))
+        for name, dtype in loader.dtypes.items()
+    }
+
+    def batches() -> Iterator[dict[str, Any]]:
+        return loader._run(lambda batch: {name: np.asarray(batch[name]) for name in signature})
+
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
+    if loader._start:  # the first pass is shorter than the others
+        return dataset
+    return dataset.apply(tf.data.experimental.assert_cardinality(len(loader)))
+
+
+def dali_source(loader: Loader, device: str) -> dict[str, Any]:
+    fn = require("nvidia.dali.fn", "dali")
+    _require_numbers(loader, "DALI")
+    shapes = loader.shapes
+    axes = "CHW" if loader._wanted.planar else "HWC"
+    layouts = [{3: axes, 4: f"F{axes}"}.get(len(shape), "") for shape in shapes.values()]
+    outputs = fn.external_source(
+        source=_Tuples(loader),
+        num_outputs=len(shapes),
+        layout=layouts,
+        cycle="raise",
+        batch=True,
+        device=device,
+    )
+    return dict(zip(shapes, outputs, strict=True))
+
+
+class _Tuples:
+    """DALI wants a batch as a tuple, and iterates again after each reset."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return self._loader._run(lambda batch: tuple(batch[name] for name in self._loader.shapes))
+
+
+def _require_numbers(loader: Loader, framework: str) -> None:
+    for name, dtype in loader.dtypes.items():
+        if dtype.kind not in "biuf":
+            raise InputError(f"{framework} needs numbers, but a transform made {name} {dtype}.")

@@ -1,0 +1,226 @@
+"""One field of a batch, as work still to do. Most transforms only edit this description."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from chipmill.errors import InputError
+from chipmill.kernels.batches import DTYPES, LENGTH, START, STEP, SWAP, gather
+from chipmill.model.arrays import Array, Bools, Floats, Ints
+from chipmill.training.buffers import Buffers
+
+Size = tuple[int, int]
+FLOAT = np.dtype(np.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class Channel:
+    name: str
+    origin: tuple[str, int] | None = None  # the store's field, and the place in it
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Meaning:
+    """What a field's values stand for. Arrays are (samples or 1, channels)."""
+
+    role: Literal["image", "target", "style", "mask"]
+    channels: tuple[Channel, ...]
+    white: Floats  # the stored value of full brightness; NaN if there is none
+    unit: Floats  # what the stored values have been divided by
+    scaled: bool = False
+    normalized: bool = False
+    zero_is_nodata: bool = False
+    flat: bool = False  # has no channel axis outside the loader
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Part:
+    """C-ordered pixels in memory: each sample's address, height and width."""
+
+    places: Ints
+    channels: int
+    dtype: np.dtype[Any]
+    owner: Any  # keeps the addresses valid
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Images:
+    """Parts stretched over a grid, a window on that grid, and a shift and divisor to apply."""
+
+    meaning: Meaning
+    parts: tuple[Part, ...]
+    grids: Ints
+    windows: Ints
+    levels: Floats | None = None
+    ragged: bool
+    # The size of one typical sample. Its ratio between fields is that of their resolutions.
+    nominal: Size
+
+    @classmethod
+    def whole(cls, part: Part, meaning: Meaning, ragged: bool, nominal: Size) -> Images:
+        grids = part.places[:, 1:]
+        return cls(
+            meaning=meaning,
+            parts=(part,),
+            grids=grids,
+            windows=_whole_windows(grids),
+            ragged=ragged,
+            nominal=nominal,
+        )
+
+    @property
+    def sizes(self) -> Ints:
+        """Each sample's height and width."""
+        return self.windows[:, LENGTH::3]
+
+    @property
+    def channels(self) -> int:
+        return len(self.meaning.channels)
+
+    def flipped(self, axis: int, chosen: Bools) -> Images:
+        windows = self.windows.copy()
+        start, step, length = (windows[:, 3 * axis + item] for item in (START, STEP, LENGTH))
+        turn = chosen * step
+        start += turn * (length - 1)
+        step -= 2 * turn
+        return replace(self, windows=windows)
+
+    def transposed(self, chosen: Bools) -> Images:
+        swapped = self.windows[:, [3, 4, 5, 0, 1, 2, SWAP]]
+        swapped[:, SWAP] ^= 1
+        return replace(self, windows=np.where(chosen[:, None], swapped, self.windows))
+
+    def cropped(self, corners: Ints, size: Size) -> Images:
+        windows = self.windows.copy()
+        windows[:, START:SWAP:3] += corners * windows[:, STEP::3]
+        windows[:, LENGTH::3] = size
+        return replace(self, windows=windows, ragged=False, nominal=size)
+
+    def rescaled(self, shift: Floats | float, divisor: Floats, meaning: Meaning) -> Images:
+        """Return `(self - shift) / divisor`."""
+        first, second = _NO_CHANGE if self.levels is None else self.levels
+        levels = np.stack(np.broadcast_arrays(first + shift * second, second * divisor))
+        return replace(self, levels=levels, meaning=meaning)
+
+    def require_pixels(self) -> None:
+        if (self.sizes == 0).any():
+            raise InputError("A row that holds no image cannot be resized. Leave it out of `rows`.")
+
+    def stretched(self, sizes: Ints, buffers: Buffers) -> Images:
+        """Resize by nearest neighbour. The caller sets `ragged` and `nominal`."""
+        self.require_pixels()
+        plain = np.array_equal(self.windows, _whole_windows(self.grids)) and all(
+            np.array_equal(part.places[:, 1:], self.grids) for part in self.parts
+        )
+        source = self if plain else self.computed(buffers)
+        return replace(source, grids=sizes, windows=_whole_windows(sizes))
+
+    def some(self, samples: slice) -> Images:
+        """Return a run of samples, to compute."""
+        levels = self.levels
+        return replace(
+            self,
+            parts=tuple(replace(part, places=part.places[samples]) for part in self.parts),
+            grids=self.grids[samples],
+            windows=self.windows[samples],
+            levels=levels if levels is None or levels.shape[1] == 1 else levels[:, samples],
+        )
+
+    def pixels(self, buffers: Buffers, *, floats: bool = False, planar: bool = False) -> Array:
+        """Do the work, and return all samples end to end in new memory."""
+        levels, dtype = self.levels, self.parts[0].dtype
+        if levels is None and (floats or any(part.dtype != dtype for part in self.parts)):
+            levels = np.broadcast_to(_NO_CHANGE, (2, 1, self.channels))
+        kinds = [(part.channels, part.dtype) for part in self.parts]
+        if levels is not None:
+            dtype = FLOAT
+            kinds = [(count, _readable(kind)) for count, kind in kinds]
+        starts = sample_starts(self.sizes, self.channels)
+        out = buffers.empty(int(starts[-1]), dtype)
+        targets = out.ctypes.data + starts[:-1] * dtype.itemsize
+        places = np.stack([part.places for part in self.parts])
+        gather(targets, self.windows, self.grids, places, kinds, levels, planar)
+        return out
+
+    def holding(self, pixels: Array, sizes: Ints) -> Images:
+        """Return the same field with other pixels, which lie end to end."""
+        part = packed(pixels, sizes, self.channels)
+        return Images.whole(part, self.meaning, self.ragged, self.nominal)
+
+    def computed(self, buffers: Buffers) -> Images:
+        return self.holding(self.pixels(buffers), self.sizes)
+
+    def arrays(self, buffers: Buffers, planar: bool = False) -> Array | list[Array]:
+        """Return one array, or a list of them if sizes vary."""
+        pixels = self.pixels(buffers, planar=planar)
+
+        def shape(size: list[int]) -> list[int]:
+            channels = [] if self.meaning.flat else [self.channels]
+            return channels + size if planar else size + channels
+
+        if not self.ragged:
+            return pixels.reshape(len(self.windows), *shape(self.sizes[0].tolist()))
+        pieces = np.split(pixels, sample_starts(self.sizes, self.channels)[1:-1])
+        return [p.reshape(shape(size)) for p, size in zip(pieces, self.sizes.tolist(), strict=True)]
+
+
+_NO_CHANGE = np.array([0.0, 1.0]).reshape(2, 1, 1)
+
+
+def sample_starts(sizes: Ints, channels: int) -> Ints:
+    """Return where each sample starts when they lie end to end, and where the last one ends."""
+    starts = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes[:, 0] * sizes[:, 1] * channels, out=starts[1:])
+    return starts
+
+
+def packed(pixels: Array, sizes: Ints, channels: int) -> Part:
+    addresses = pixels.ctypes.data + sample_starts(sizes, channels)[:-1] * pixels.itemsize
+    places = np.column_stack([addresses, sizes])
+    return Part(places=places, channels=channels, dtype=pixels.dtype, owner=pixels)
+
+
+def side_by_side(fields: Sequence[Images]) -> Images:
+    """Join the channels of fields that were just stretched to one size."""
+    meanings = [field.meaning for field in fields]
+    counts = [field.channels for field in fields]
+    levels = None
+    if any(field.levels is not None for field in fields):
+        levels = _join([_NO_CHANGE if f.levels is None else f.levels for f in fields], counts)
+    meaning = replace(
+        meanings[0],
+        channels=tuple(channel for meaning in meanings for channel in meaning.channels),
+        white=_join([meaning.white for meaning in meanings], counts),
+        unit=_join([meaning.unit for meaning in meanings], counts),
+        scaled=any(meaning.scaled for meaning in meanings),
+        normalized=any(meaning.normalized for meaning in meanings),
+        zero_is_nodata=all(meaning.zero_is_nodata for meaning in meanings),
+        flat=False,
+    )
+    parts = tuple(part for field in fields for part in field.parts)
+    return replace(fields[0], meaning=meaning, parts=parts, levels=levels)
+
+
+def _join(arrays: list[Floats], counts: list[int]) -> Floats:
+    lead = np.broadcast_shapes(*(array.shape[:-1] for array in arrays))
+    spread = [np.broadcast_to(a, (*lead, n)) for a, n in zip(arrays, counts, strict=True)]
+    return np.concatenate(spread, axis=-1)
+
+
+def _whole_windows(grids: Ints) -> Ints:
+    windows = np.zeros((len(grids), SWAP + 1), np.int64)
+    windows[:, STEP::3] = 1
+    windows[:, LENGTH::3] = grids
+    return windows
+
+
+def _readable(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.kind == "b":
+        return np.dtype(np.uint8)
+    if dtype not in DTYPES:
+        raise InputError(f"Images of {dtype} cannot be scaled, blended or stacked with others.")
+    return dtype

@@ -1,0 +1,280 @@
+"""Batches from a store."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from chipmill.errors import InputError, WorkError
+from chipmill.model.arrays import Array, Ints
+from chipmill.progress import counted
+from chipmill.runtime import limits
+from chipmill.store.arrays import row_numbers
+from chipmill.training import adapters
+from chipmill.training.batch import Names
+from chipmill.training.draws import whole_number
+from chipmill.training.geometry import as_size
+from chipmill.training.images import Size
+from chipmill.training.order import Order
+from chipmill.training.pipeline import Pipeline, Step, Wanted, as_steps
+from chipmill.training.selection import StoreLike, opened, split_rows
+from chipmill.training.statistics import is_stale
+
+T = TypeVar("T")
+
+_DEFAULT_THREADS = 4
+
+
+class Loader:
+    """Yields dicts of NumPy arrays: each field, `seq`, and the columns named in `labels`.
+
+    Each pass is one epoch, and finishing it moves on to the next. A sample depends only on `seed`,
+    the epoch and its row, and a batch is never written to after it is yielded.
+
+    Args:
+        split: "train", "val", "test", or by default every row with pixels.
+        rows: SEQs or a mask over the store, to narrow the split further.
+        fields: The fields to load; by default all.
+        labels: Columns of `store.rows`; by default an imported dataset's `label`.
+        transforms: Steps from `chipmill.transforms`, or functions of a sample.
+        views: Gives images a second axis of so many independent augmentations.
+        lowres: Adds `<field>_lowres`, of this size, beside each image.
+        replicate: Gives every rank all the rows, as for evaluation.
+        threads: Threads that work ahead; 0 makes each batch when it is asked for.
+        max_resident_bytes: Fields larger than this are unmapped as they are read. By default a
+            quarter of the memory that the process may use.
+    """
+
+    def __init__(
+        self,
+        store: StoreLike,
+        batch_size: int = 256,
+        *,
+        split: str | None = None,
+        rows: Sequence[int] | Array | None = None,
+        fields: Names = None,
+        labels: Names = None,
+        transforms: Iterable[Step] | Step = (),
+        views: int | None = None,
+        lowres: int | Size | None = None,
+        layout: Literal["NHWC", "NCHW"] = "NHWC",
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        replicate: bool = False,
+        drop_last: bool = False,
+        threads: int | None = None,
+        max_resident_bytes: int | None = None,
+    ) -> None:
+        if layout not in ("NHWC", "NCHW"):
+            raise InputError(f"layout is 'NHWC' or 'NCHW', not {layout!r}.")
+        if whole_number("rank", rank, 0) >= whole_number("world_size", world_size, 1):
+            raise InputError(
+                f"rank counts from 0, so {rank} is not in a world_size of {world_size}."
+            )
+        self._order = Order(
+            batch_size=whole_number("batch_size", batch_size, 1),
+            shuffle=bool(shuffle),
+            seed=whole_number("seed", seed, 0),
+            rank=0 if replicate else int(rank),
+            world_size=1 if replicate else int(world_size),
+            drop_last=bool(drop_last),
+        )
+        self.store, self._split = opened(store), split or "all"
+        self._wanted = Wanted(
+            fields=fields,
+            labels=labels,
+            steps=as_steps(transforms),
+            views=None if views is None else whole_number("views", views, 1),
+            lowres=None if lowres is None else as_size("lowres", lowres),
+            planar=layout == "NCHW",
+            max_resident_bytes=max_resident_bytes,
+            statistics={
+                name: entry | {"stale": is_stale(self.store, entry)}
+                for name, entry in self.store.attributes["statistics"].items()
+            },
+        )
+        threads = min(_DEFAULT_THREADS, limits.cores()) if threads is None else threads
+        self._threads = whole_number("threads", threads, 0)
+        self._chosen = None if rows is None else _row_numbers(rows, len(self.store))
+        # Where the next pass starts, and how far the latest one has come.
+        self._epoch, self._start, self._done, self._pass = 0, 0, 0, 0
+        self._open()
+
+    def _open(self) -> None:
+        rows = split_rows(self.store, self._split)
+        if self._chosen is not None:
+            rows = self._chosen[np.isin(self._chosen, rows)]
+            if not len(rows):
+                raise InputError(f"None of `rows` has pixels and is in the split {self._split!r}.")
+        self._rows, self._bounds = rows, self._order.bounds(len(rows))
+        self._split_id = None if self._split == "all" else self.store.split_id
+        self._pipeline = Pipeline(self.store, self._wanted, self._threads)
+        self._kinds = self._pipeline.probe(rows)
+
+    @property
+    def num_samples(self) -> int:
+        """The number of rows, over all ranks."""
+        return len(self._rows)
+
+    @property
+    def num_rank_samples(self) -> int:
+        """The number of samples that one pass yields on this rank."""
+        return int(self._bounds[-1])
+
+    @property
+    def shapes(self) -> dict[str, tuple[int | None, ...]]:
+        """One sample's shape for each key. None varies, and makes that key's batch a list."""
+        return {name: shape for name, (shape, _) in self._kinds.items()}
+
+    @property
+    def dtypes(self) -> dict[str, np.dtype[Any]]:
+        return {name: dtype for name, (_, dtype) in self._kinds.items()}
+
+    @property
+    def classes(self) -> dict[str, list[str]]:
+        """The class names of each label that has them, by id."""
+        return {name: list(names) for name, names in self._pipeline.classes.items()}
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. A position just loaded for that epoch is kept."""
+        if whole_number("epoch", epoch, 0) != self._epoch:
+            self._start = 0
+        self._move_to(int(epoch), self._start)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last batch yielded. It is the same on every rank."""
+        return {"epoch": self._epoch, "batch": self._done, **self._identity}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass carry on from a saved position."""
+        if missing := {"epoch", "batch", *self._identity} - set(state):
+            raise InputError(
+                f"This is not a loader's state: it lacks {', '.join(sorted(missing))}."
+            )
+        if differences := [
+            f"{name} was {state[name]} and is {value}"
+            for name, value in self._identity.items()
+            if state[name] != value
+        ]:
+            raise InputError(
+                f"The state is from another loader: {'; '.join(differences)}. Use the same "
+                "settings, or start a whole epoch with set_epoch."
+            )
+        self._move_to(*(whole_number(name, state[name], 0) for name in ("epoch", "batch")))
+
+    def _move_to(self, epoch: int, batch: int) -> None:
+        self._epoch, self._start, self._done, self._pass = epoch, batch, batch, self._pass + 1
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        digest = hashlib.sha256(self._rows.astype("<i8").tobytes()).hexdigest()[:12]
+        settings = ("batch_size", "shuffle", "seed", "world_size", "drop_last")
+        rows = f"{counted(len(self._rows), 'row')} ({digest})"
+        return {name: getattr(self._order, name) for name in settings} | {"selection": rows}
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return self._run(lambda batch: batch)
+
+    def _run(self, finish: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+        """Make one pass. The threads that make the batches also call `finish` on them."""
+        # A caller that counts batches, as Keras does, takes the last one and never asks again.
+        if self._done >= len(self) > self._start:
+            self._move_to(self._epoch + 1, 0)
+        epoch, start = self._epoch, self._start
+        self._move_to(epoch, start)
+        self._start, this_pass = 0, self._pass
+        rows = self._order.rows(self._rows, epoch)
+        step = self._pipeline.batches_at_once(self._order.batch_size)
+
+        def make(bounds: Ints) -> deque[T]:
+            made = self._pipeline.make(rows[bounds[0] : bounds[-1]], self._order.seed, epoch)
+            return deque(
+                finish({name: values[first:stop] for name, values in made.items()})
+                for first, stop in pairwise((bounds - bounds[0]).tolist())
+            )
+
+        jobs = (
+            partial(make, self._bounds[n : n + step + 1]) for n in range(start, len(self), step)
+        )
+        for batches in _ahead(jobs, self._threads):
+            while batches:
+                self._done += self._pass == this_pass
+                yield batches.popleft()
+        if self._pass == this_pass:
+            self._move_to(epoch + 1, 0)
+
+    def to_torch(self, device: Any = None, *, pin_memory: bool = False) -> adapters.TorchBatches:
+        """Return these batches as PyTorch tensors: sharing their memory, pinned, or on a device."""
+        return adapters.TorchBatches(self, device, pin_memory)
+
+    def to_torch_dataset(self) -> Any:
+        """Return the samples as a map-style Dataset, which a `DataLoader` orders and batches."""
+        return adapters.torch_dataset(self)
+
+    def to_tensorflow(self) -> Any:
+        """Return these batches as a `tf.data.Dataset`. Each pass over it is the next epoch."""
+        return adapters.tensorflow_dataset(self)
+
+    def to_dali(self, *, device: str = "cpu") -> dict[str, Any]:
+        """Return an external source's output for each key. Call it in a pipeline's definition."""
+        return adapters.dali_source(self, device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        rebuilt = ("_rows", "_bounds", "_pipeline", "_kinds")
+        return {name: value for name, value in self.__dict__.items() if name not in rebuilt}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self._split_id not in (None, self.store.split_id):
+            raise WorkError(
+                f"The split of {self.store.path} changed after this loader was made. Make another."
+            )
+        self._open()
+
+    def __repr__(self) -> str:
+        keys = ", ".join(f"{name} {dtype} {shape}" for name, (shape, dtype) in self._kinds.items())
+        return (
+            f"<chipmill loader: {self.num_rank_samples:,} rows in {len(self):,} batches of {keys}>"
+        )
+
+
+def _row_numbers(rows: Sequence[int] | Array, length: int) -> Ints:
+    try:
+        return row_numbers(rows, length).reshape(-1)
+    except IndexError as error:
+        raise InputError(f"rows: {error}.") from error
+
+
+def _ahead(jobs: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
+    """Yield the jobs' results in order, while threads work on the next few."""
+    if not threads:
+        yield from (job() for job in jobs)
+        return
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="chipmill-loader")
+    pending: deque[Future[T]] = deque()
+    try:
+        for job in jobs:
+            pending.append(pool.submit(job))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        # No waiting: the garbage collector may close this generator in one of these very threads.
+        pool.shutdown(wait=False, cancel_futures=True)

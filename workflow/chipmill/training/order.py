@@ -1,0 +1,50 @@
+"""Which rows each rank gets in an epoch, and where its batches begin and end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from chipmill.errors import InputError
+from chipmill.model.arrays import Ints
+from chipmill.progress import counted
+from chipmill.training.draws import shuffled
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Order:
+    batch_size: int
+    shuffle: bool
+    seed: int
+    rank: int
+    world_size: int
+    drop_last: bool
+
+    def rows(self, rows: Ints, epoch: int) -> Ints:
+        rows = shuffled(rows, self.seed, epoch) if self.shuffle else rows
+        return rows[self.rank :: self.world_size]
+
+    def bounds(self, total: int) -> Ints:
+        """Return where each of this rank's batches starts, and where the last one ends.
+
+        Every rank has as many. A rank that is a row short takes one from the batch before.
+        """
+        fewest, size = total // self.world_size, self.batch_size
+        ranks = f" for each of {self.world_size} ranks" if self.world_size > 1 else ""
+        if self.drop_last:
+            if fewest < size:
+                raise InputError(
+                    f"{counted(total, 'row')} cannot fill a batch of {size:,}{ranks}, so drop_last "
+                    "would leave nothing. Use a smaller batch_size, or drop_last=False."
+                )
+            return np.arange(fewest // size + 1) * size
+        count = -(-total // (self.world_size * size))
+        if fewest < count:
+            remedy = "Use drop_last=True, or a larger batch_size" if fewest else "Use fewer ranks"
+            raise InputError(
+                f"{counted(total, 'row')} cannot make the same number of batches of {size:,}"
+                f"{ranks} with every row used once (drop_last=False). {remedy}."
+            )
+        mine, steps = len(range(self.rank, total, self.world_size)), np.arange(count + 1)
+        return np.minimum(steps * size, mine - (count - steps))

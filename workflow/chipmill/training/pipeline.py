@@ -1,0 +1,165 @@
+"""Row numbers become a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chipmill.errors import InputError
+from chipmill.model.arrays import Ints
+from chipmill.runtime import limits
+from chipmill.store.reading import Store
+from chipmill.training.batch import Batch, Names, Transform, listed
+from chipmill.training.buffers import Buffers
+from chipmill.training.custom import Apply
+from chipmill.training.draws import sample_keys
+from chipmill.training.geometry import stacked
+from chipmill.training.images import Size
+from chipmill.training.labels import read_labels
+from chipmill.training.resampling import resized
+from chipmill.training.selection import is_picture, named_fields
+from chipmill.training.sources import INPUT, STYLE, Source
+
+Step = Transform | Callable[..., Any]
+
+_GROUP_BYTES = 2**22
+_MOST_GROUPED = 8
+_PROBED_ROWS = 4
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Wanted:
+    """What each sample holds."""
+
+    fields: Names
+    labels: Names
+    steps: tuple[Transform, ...]
+    views: int | None
+    lowres: Size | None
+    planar: bool
+    max_resident_bytes: int | None
+    statistics: dict[str, Any]  # as they were when the loader was made, each with `stale`
+
+
+def as_steps(transforms: Iterable[Step] | Step) -> tuple[Transform, ...]:
+    steps = transforms if isinstance(transforms, Iterable) else [transforms]
+    return tuple(step if isinstance(step, Transform) else Apply(step) for step in steps)
+
+
+class Pipeline:
+    """Safe to call from many threads. A sample depends on the seed, the epoch and its row alone."""
+
+    def __init__(self, store: Store, wanted: Wanted, threads: int) -> None:
+        self._wanted = wanted
+        classes = store.attributes.get("classes", {})
+        labels = (
+            [n for n in classes if n in store.columns] if wanted.labels is None else wanted.labels
+        )
+        fields = named_fields(store, wanted.fields)
+        # A multi-hot label is a field, but may well be asked for among the labels.
+        fields += [f for n, f in store.fields.items() if n in listed(labels) and f not in fields]
+        columns = read_labels(store, [n for n in listed(labels) if n not in store.fields])
+        self._sources = {f.name: Source(store, f) for f in fields if is_picture(f)}
+        self._data = {f.name: store[f.name] for f in fields if not is_picture(f)}
+        self._labels = {name: label.values for name, label in columns.items()}
+        self.classes: dict[str, list[str]] = {
+            **{name: classes[name] for name in self._data if name in classes},
+            **{name: label.classes for name, label in columns.items() if label.classes is not None},
+        }
+        self._buffers = Buffers(keep=(threads + 3) * (len(fields) + 1))
+        budget = wanted.max_resident_bytes
+        budget = limits.memory() // 4 if budget is None else budget
+        self._streaming = sum(store[field.name].nbytes for field in fields) > budget
+
+    def batches_at_once(self, batch_size: int) -> int:
+        """Small batches are made a few at a time, or Python's share would exceed the kernel's."""
+        if any(isinstance(step, Apply) for step in self._wanted.steps):
+            return 1
+        size = sum(source.row_bytes for source in self._sources.values()) * batch_size
+        size = max(size, self._sample_bytes * batch_size)
+        return int(np.clip(_GROUP_BYTES // max(1, size), 1, _MOST_GROUPED))
+
+    def probe(self, rows: Ints) -> dict[str, tuple[tuple[int | None, ...], np.dtype[Any]]]:
+        """Return each key's shape and dtype, from a trial that also brings mistakes out early."""
+        tried = rows[:1]
+        if any(isinstance(step, Apply) for step in self._wanted.steps):
+            # Only rows of several sizes show whether a function evens them out.
+            for source in self._sources.values():
+                odd = np.unique(source.sizes(rows[:10_000]), axis=0, return_index=True)[1]
+                tried = np.union1d(tried, rows[odd[:_PROBED_ROWS]])
+        batch = self.make(tried, 0, 0)
+        found = {name: self._describe(name, values) for name, values in batch.items()}
+        self._sample_bytes: int = sum(getattr(v, "nbytes", 0) for v in batch.values()) // len(tried)
+        return found
+
+    def _describe(self, name: str, values: Any) -> tuple[tuple[int | None, ...], np.dtype[Any]]:
+        if isinstance(values, np.ndarray):
+            return values.shape[1:], values.dtype
+        first = np.asarray(values[0][0] if isinstance(values[0], tuple) else values[0])
+        shape: tuple[int | None, ...] = (None,) * first.ndim
+        if name in self._data:
+            shape = self._data[name].shape[1:]
+        elif first.ndim == 3:
+            shape = (
+                (len(first), None, None) if self._wanted.planar else (None, None, first.shape[2])
+            )
+        return ((len(values[0]), *shape) if isinstance(values[0], tuple) else shape), first.dtype
+
+    def make(self, rows: Ints, seed: int, epoch: int) -> dict[str, Any]:
+        wanted, views = self._wanted, self._wanted.views or 1
+        keys, rows = sample_keys(seed, epoch, rows, views), np.repeat(rows, views)
+        batch = Batch(
+            images={n: source.images(rows, self._streaming) for n, source in self._sources.items()},
+            values={
+                **{name: array[rows] for name, array in self._data.items()},
+                **{name: values[rows] for name, values in self._labels.items()},
+                "seq": rows,
+            },
+            keys=keys,
+            buffers=self._buffers,
+            statistics=wanted.statistics,
+            steps=wanted.steps,
+        )
+        for batch.step, step in enumerate(wanted.steps):
+            step._apply(batch)
+        _append_style(batch)
+        if wanted.lowres:
+            _add_lowres(batch, wanted.lowres)
+        made = {n: field.arrays(self._buffers, wanted.planar) for n, field in batch.images.items()}
+        if self._streaming:
+            self._release()
+        if wanted.views is None:
+            return made | batch.values
+        return {name: _by_view(values, views) for name, values in made.items()} | {
+            name: values[::views].copy() for name, values in batch.values.items()
+        }
+
+    def _release(self) -> None:
+        for mapped in (*self._sources.values(), *self._data.values()):
+            if hasattr(mapped, "release"):
+                mapped.release()
+
+
+def _append_style(batch: Batch) -> None:
+    if STYLE in batch.images and INPUT in batch.images:
+        image, style = batch.images[INPUT], batch.images.pop(STYLE)
+        joined = stacked([image, style], image, "bilinear", batch)
+        if joined.levels is None:  # float32 whether or not the style needed resizing
+            joined = joined.rescaled(0.0, np.ones((1, joined.channels)), joined.meaning)
+        batch.images[INPUT] = joined
+
+
+def _add_lowres(batch: Batch, size: Size) -> None:
+    for name, field in list(batch.images.items()):
+        if f"{name}_lowres" in batch.images:
+            raise InputError(f"lowres: the batch already has a field {name}_lowres.")
+        batch.images[f"{name}_lowres"] = resized(field, size, "nearest", batch.buffers)
+
+
+def _by_view(values: Any, views: int) -> Any:
+    if isinstance(values, np.ndarray):
+        return values.reshape(-1, views, *values.shape[1:])
+    return [tuple(values[first : first + views]) for first in range(0, len(values), views)]

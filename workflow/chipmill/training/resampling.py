@@ -1,0 +1,99 @@
+"""Resizing, with pixel centres aligned."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+from numba import njit
+
+from chipmill.model.arrays import Array, Ints
+from chipmill.training.buffers import Buffers
+from chipmill.training.images import FLOAT, Images, Size, sample_starts
+
+Method = Literal["bilinear", "nearest"]
+
+_VALUES_AT_ONCE = 2**20
+
+
+def resized(
+    field: Images, sizes: Ints | Size, method: Method, buffers: Buffers, like: Images | None = None
+) -> Images:
+    """Give samples one size, or each its own and otherwise the shape of `like`.
+
+    Masks always use nearest neighbour.
+    """
+    each = np.broadcast_to(sizes, field.sizes.shape)
+    if method == "nearest" or field.meaning.role == "mask":
+        result = field.stretched(each, buffers)
+    else:
+        result = field.holding(_bilinear(field, each, buffers), each)
+    if like is None:
+        return replace(result, ragged=False, nominal=(int(each[0, 0]), int(each[0, 1])))
+    return replace(result, ragged=like.ragged, nominal=like.nominal)
+
+
+def _bilinear(field: Images, sizes: Ints, buffers: Buffers) -> Array:
+    field.require_pixels()
+    starts = sample_starts(sizes, field.channels)
+    out = buffers.empty(int(starts[-1]), FLOAT)
+    # A few at a time: a batch of whole photographs in float32 would not fit in memory.
+    step = max(1, _VALUES_AT_ONCE // int(field.sizes.prod(axis=1).max() * field.channels))
+    for first in range(0, len(sizes), step):
+        some = field.some(slice(first, first + step))
+        shapes = np.ascontiguousarray(np.column_stack([some.sizes, sizes[first : first + step]]))
+        _resize(some.pixels(buffers, floats=True), shapes, field.channels, out[starts[first] :])
+    return out
+
+
+@njit(nogil=True, error_model="numpy")
+def _taps(old: int, new: int) -> tuple[Ints, Array]:
+    """Return each new pixel's first old pixel, their count, and their weights.
+
+    The triangle widens when shrinking, so that every old pixel counts and nothing aliases.
+    """
+    reach = max(1.0, old / new)
+    spans = np.empty((new, 2), np.uint64)
+    weights = np.empty((new, int(2 * reach) + 2), np.float32)
+    for place in range(new):
+        centre = (place + 0.5) * old / new
+        first, stop = max(0, int(centre - reach + 0.5)), min(old, int(centre + reach + 0.5))
+        count, total = 0, 0.0
+        for source in range(first, stop):
+            weight = 1 - abs(source + 0.5 - centre) / reach
+            if weight > 0:  # even a weight of 0 would spread a NaN
+                weights[place, count] = weight
+                count, total = count + 1, total + weight
+            elif count == 0:
+                first += 1
+        for tap in range(count):
+            weights[place, tap] /= total
+        spans[place, 0], spans[place, 1] = first, count
+    return spans, weights
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def _resize(pixels: Array, shapes: Ints, channels: int, out: Array) -> None:
+    # Unsigned indices spare numba's check for negative ones, which would stop vectorisation.
+    start, to, bands = np.uint64(0), np.uint64(0), np.uint64(channels)
+    for sample in range(len(shapes)):
+        rows, row_weights = _taps(shapes[sample, 0], shapes[sample, 2])
+        columns, column_weights = _taps(shapes[sample, 1], shapes[sample, 3])
+        length = np.uint64(shapes[sample, 1] * channels)
+        line = np.empty(length, np.float32)
+        for y in range(len(rows)):
+            for item in range(length):
+                line[item] = 0
+            for tap in range(rows[y, 1]):
+                row, weight = start + (rows[y, 0] + tap) * length, row_weights[y, tap]
+                for item in range(length):
+                    line[item] += weight * pixels[row + item]
+            for x in range(len(columns)):
+                for band in range(bands):
+                    total = np.float32(0)
+                    for tap in range(columns[x, 1]):
+                        total += column_weights[x, tap] * line[(columns[x, 0] + tap) * bands + band]
+                    out[to + band] = total
+                to += bands
+        start += np.uint64(shapes[sample, 0]) * length

@@ -1,0 +1,84 @@
+"""Which rows and fields of a store a job works on."""
+
+from __future__ import annotations
+
+import copy
+import os
+
+import numpy as np
+
+from chipmill.errors import InputError
+from chipmill.model.arrays import Bools, Floats, Ints
+from chipmill.model.schema import Field, Split, Status
+from chipmill.store.reading import Store
+from chipmill.training.batch import Names, listed
+
+StoreLike = Store | str | os.PathLike[str]
+SPLITS = {"train": Split.TRAIN, "val": Split.VAL, "test": Split.TEST}
+
+
+def opened(store: StoreLike) -> Store:
+    """Open the store afresh, as a split or statistics may have been saved since.
+
+    A copy of a Store refuses to open if the pixels have been replaced.
+    """
+    return copy.copy(store) if isinstance(store, Store) else Store(store)
+
+
+def refreshed(store: StoreLike) -> Store:
+    """Like `opened`, but keep the caller's own Store, so that it shows what is saved next."""
+    fresh = opened(store)
+    if not isinstance(store, Store):
+        return fresh
+    store.reload()
+    return store
+
+
+def has_pixels(store: Store) -> Bools:
+    return store["status"][:] <= Status.PARTIAL
+
+
+def split_rows(store: Store, split: str) -> Ints:
+    """Return the rows with pixels of a split, or of "all". There is at least one."""
+    chosen = has_pixels(store)
+    if split != "all":
+        if split not in SPLITS:
+            raise InputError(f"There is no split {split!r}. Choose train, val, test or all.")
+        if "split" not in store:
+            raise InputError(f"{store.path} has no split yet. Run `chipmill split` on it first.")
+        chosen &= store["split"][:] == SPLITS[split]
+    if not chosen.any():
+        where = "" if split == "all" else f" in its {split} split"
+        raise InputError(f"{store.path} has no row with pixels{where}. See `chipmill inspect`.")
+    return np.flatnonzero(chosen)
+
+
+def named_fields(store: Store, names: Names) -> list[Field]:
+    fields = store.fields
+    for name in listed(names or []):
+        if name not in fields:
+            raise InputError(f"{store.path} has no field {name!r}. It has: {', '.join(fields)}.")
+    return [fields[name] for name in (fields if names is None else listed(names))]
+
+
+def is_picture(field: Field) -> bool:
+    """Tell whether each row is (y, x) or (y, x, channel), with the same channels."""
+    return field.role != "data" and len(field.shape) in (2, 3) and None not in field.shape[2:]
+
+
+def channel_names(field: Field) -> tuple[str, ...]:
+    return field.channels or tuple(str(n) for n in range((*field.fixed_shape, 1)[2]))
+
+
+def white_levels(store: Store, field: Field) -> Floats:
+    """Return each row's value of full brightness, or one for all rows. NaN if there is none."""
+    dtype, level = np.dtype(field.dtype), field.white_level
+    if level is None and dtype.kind in "iu" and dtype.itemsize <= 2:
+        level = np.iinfo(dtype).max
+    levels = np.array([level or np.nan], np.float64)
+    if (column := f"{field.name}_white_level") in store:
+        own = store[column][:].astype(np.float64)
+        known = own[has_pixels(store) & (own > 0)]
+        if len(known):
+            return known[:1] if known.min() == known.max() else np.where(own > 0, own, levels)
+    return levels

@@ -1,0 +1,241 @@
+"""Each channel's mean, standard deviation and range."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from chipmill import progress
+from chipmill.errors import InputError
+from chipmill.model.arrays import Array, Floats, Ints
+from chipmill.model.schema import Field
+from chipmill.runtime import limits
+from chipmill.store import updates
+from chipmill.store.reading import Store
+from chipmill.store.writing import disk_errors, replacing
+from chipmill.training.batch import Names
+from chipmill.training.selection import (
+    StoreLike,
+    channel_names,
+    is_picture,
+    named_fields,
+    refreshed,
+    split_rows,
+    white_levels,
+)
+
+log = logging.getLogger(__name__)
+
+_VALUES_A_TASK = 2**21
+_VALUES_IN_CACHE = 2**15
+_COUNT, _MEAN, _SQUARES, _MIN, _MAX = range(5)
+_FIGURES = ("count", "mean", "std", "min", "max")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Statistics:
+    """A value for each channel of each field, in the order that `Stack` gives them.
+
+    `statistics["8band"]` has those of one field. A channel without data has NaN.
+    """
+
+    split: str
+    fields: tuple[str, ...]  # of each channel
+    channels: tuple[str, ...]
+    scaled: tuple[bool, ...]  # whether each channel's figures are shares of its white level
+    count: Ints
+    mean: Floats
+    std: Floats
+    min: Floats
+    max: Floats
+
+    def __getitem__(self, field: str) -> Statistics:
+        if field not in self.fields:
+            raise KeyError(f"No {field!r} among {', '.join(dict.fromkeys(self.fields))}.")
+        first = self.fields.index(field)
+        span = slice(first, first + self.fields.count(field))
+        names = ("fields", "channels", "scaled", *_FIGURES)
+        return replace(self, **{name: getattr(self, name)[span] for name in names})
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write `mean.npy` and `std.npy` into a folder."""
+        path = Path(folder).expanduser()
+        if path.exists() and not path.is_dir():
+            raise InputError(f"{path} is a file. Name a folder for mean.npy and std.npy.")
+        with disk_errors(path):
+            path.mkdir(parents=True, exist_ok=True)
+            for name in ("mean", "std"):
+                with replacing(path / f"{name}.npy") as new, new.open("wb") as file:
+                    np.save(file, getattr(self, name))
+
+
+def stats(
+    store: StoreLike,
+    split: str | None = None,
+    *,
+    fields: Names = None,
+    scaled: bool = False,
+    count_nodata: bool = False,
+    save: bool = True,
+) -> Statistics:
+    """Measure every pixel of a split, and save the result in the store for `Normalize`.
+
+    `split` is train by default, or "all" in a store without one. `scaled` gives shares of the
+    white level, as a field whose rows differ in it always does. The deviation is the population's.
+    """
+    store = refreshed(store)
+    split = split or ("train" if "split" in store else "all")
+    rows, specs = split_rows(store, split), _measurable(store, fields)
+    about = {"split": split, "split_id": None if split == "all" else store.split_id}
+    about |= {"rows": len(rows), "count_nodata": count_nodata}
+    with progress.phase("Measuring", len(rows) * len(specs)) as advance:
+        entries = [about | _measure(store, f, rows, scaled, count_nodata, advance) for f in specs]
+    for entry in entries if save else ():
+        name = f"{entry['field']}/{split}"
+        if (old := store.attributes["statistics"].get(name)) and is_stale(store, old):
+            log.info("Replacing the stale statistics of %s, from an earlier split.", entry["field"])
+        updates.save_statistics(store, name, entry)
+    figures: dict[str, Any] = {
+        name: np.array([v for e in entries for v in e[name]], int if name == "count" else float)
+        for name in _FIGURES
+    }
+    return Statistics(
+        split=split,
+        fields=tuple(entry["field"] for entry in entries for _ in entry["channels"]),
+        channels=tuple(name for entry in entries for name in entry["channels"]),
+        scaled=tuple(entry["scaled"] for entry in entries for _ in entry["channels"]),
+        **figures,
+    )
+
+
+def is_stale(store: Store, entry: dict[str, Any]) -> bool:
+    """Tell whether saved statistics belong to a split that has since been replaced."""
+    return entry["split_id"] is not None and entry["split_id"] != store.split_id
+
+
+def _measurable(store: Store, names: Names) -> list[Field]:
+    specs = [f for f in named_fields(store, names) if names is not None or f.role == "image"]
+    if not specs or not all(map(is_picture, specs)):
+        usable = ", ".join(name for name, spec in store.fields.items() if is_picture(spec))
+        raise InputError(
+            f"Statistics are for images and masks. {store.path} has: {usable or 'none'}."
+        )
+    return specs
+
+
+def _measure(
+    store: Store,
+    field: Field,
+    rows: Ints,
+    scaled: bool,
+    count_nodata: bool,
+    advance: progress.Advance,
+) -> dict[str, Any]:
+    names, whites = channel_names(field), white_levels(store, field)
+    if len(whites) > 1 and not scaled:
+        log.info("%s mixes white levels, so it is measured on the 0…1 scale.", field.name)
+    scaled = (scaled or len(whites) > 1) and not np.isnan(whites).all()
+    units = np.broadcast_to(np.nan_to_num(whites, nan=1.0) if scaled else 1.0, len(store))
+    nodata = np.nan if count_nodata or field.nodata is None else field.nodata
+    nodata = float(np.float32(nodata)) if field.dtype == "float32" else float(nodata)
+    total, tasks = _no_moments(len(names)), list(_tasks(store, field, rows))
+    pool = ThreadPoolExecutor(limits.cores())
+    try:
+        work = partial(_moments, store[field.name], len(names), units, nodata)
+        for task, moments in zip(tasks, pool.map(work, tasks), strict=True):
+            _merge(total, moments)  # in order, so that no thread count changes a digit
+            advance(len(task))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    count = total[_COUNT]
+    if not count.all():
+        log.warning("%s has no data in channel %s.", field.name, names[int(count.argmin())])
+    total[_SQUARES] = np.sqrt(total[_SQUARES] / np.maximum(count, 1))
+    figures = {
+        name: [value if n else None for value, n in zip(values, count, strict=True)]
+        for name, values in zip(_FIGURES[1:], total[1:].tolist(), strict=True)
+    }
+    about = {"field": field.name, "channels": list(names), "scaled": bool(scaled)}
+    return about | {"count": count.astype(np.int64).tolist()} | figures
+
+
+def _tasks(store: Store, field: Field, rows: Ints) -> Iterator[Ints]:
+    """Group the rows that lie close together in the store."""
+    size = store[field.name].nbytes // np.dtype(field.dtype).itemsize // len(store)
+    groups = rows // max(1, _VALUES_A_TASK // max(1, size))
+    yield from np.split(rows, np.flatnonzero(np.diff(groups)) + 1)
+
+
+def _moments(array: Any, channels: int, units: Floats, nodata: float, rows: Ints) -> Floats:
+    total = _no_moments(channels)
+    if None in array.shape:
+        runs = ((array[row], units[row]) for row in rows.tolist())
+    else:
+        span = array.read(rows[0], rows[-1] + 1)
+        span = span[rows - rows[0]] if len(span) > len(rows) else span
+        own = units[rows]
+        levels = np.unique(own)
+        runs = ((span if len(levels) == 1 else span[own == u], u) for u in levels)
+    step = max(1, _VALUES_IN_CACHE // channels)
+    for values, unit in runs:
+        pixels = values.reshape(prod(values.shape) // channels, channels)
+        for first in range(0, len(pixels), step):
+            _add(total, pixels[first : first + step].astype(np.float64), float(unit), nodata)
+    return total
+
+
+def _no_moments(channels: int) -> Floats:
+    return np.array([0, 0, 0, np.inf, -np.inf])[:, None] * np.ones(channels)
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def _add(total: Array, pixels: Array, unit: float, nodata: float) -> None:
+    """Add pixels to the moments. Two passes keep the digits that a sum of squares would lose."""
+    count, channels = pixels.shape
+    for pixel in range(count):
+        channel = 0
+        while channel < channels and pixels[pixel, channel] == nodata:
+            channel += 1
+        if channel == channels:
+            for channel in range(channels):
+                pixels[pixel, channel] = np.nan
+    own = np.zeros((5, channels))
+    for channel in range(channels):
+        found, mean, squares, low, high = 0, 0.0, 0.0, np.inf, -np.inf
+        for pixel in range(count):
+            value = pixels[pixel, channel]
+            if np.isfinite(value):
+                found, mean = found + 1, mean + value
+                low, high = min(low, value), max(high, value)
+        mean = min(max(mean / found, low), high)  # so that a constant has no deviation at all
+        for pixel in range(count):
+            if np.isfinite(pixels[pixel, channel]):
+                squares += (pixels[pixel, channel] - mean) ** 2
+        own[_COUNT, channel], own[_MEAN, channel] = found, mean / unit
+        own[_SQUARES, channel] = squares / unit**2
+        own[_MIN, channel], own[_MAX, channel] = low / unit, high / unit
+    _merge(total, own)
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def _merge(total: Array, other: Array) -> None:
+    """Pool two sets of moments, by Chan's formula."""
+    for channel in range(total.shape[1]):
+        before, more = total[_COUNT, channel], other[_COUNT, channel]
+        if more:
+            share, gap = more / (before + more), other[_MEAN, channel] - total[_MEAN, channel]
+            total[_COUNT, channel] += more
+            total[_MEAN, channel] += gap * share
+            total[_SQUARES, channel] += other[_SQUARES, channel] + gap**2 * before * share
+            total[_MIN, channel] = min(total[_MIN, channel], other[_MIN, channel])
+            total[_MAX, channel] = max(total[_MAX, channel], other[_MAX, channel])

@@ -1,0 +1,45 @@
+"""A loader's samples for PyTorch's DataLoader. Importing this imports torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from chipmill.training.adapters import each_array
+from chipmill.training.draws import whole_number
+
+if TYPE_CHECKING:
+    from chipmill.training.loader import Loader
+
+
+class Samples(torch.utils.data.Dataset):  # type: ignore[misc]
+    """Every row of the loader's split, transformed, as dicts of tensors.
+
+    Augmentations follow torch's seed, as PyTorch users expect. After `set_epoch` they are the
+    loader's own for that epoch, whatever the number of workers.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        # Shared, so that persistent workers see each new epoch.
+        self._epoch = torch.tensor(-1).share_memory_()
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.fill_(whole_number("epoch", epoch, 0))
+
+    def __len__(self) -> int:
+        return self._loader.num_samples
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        loader, epoch = self._loader, int(self._epoch)
+        rows = loader._rows[np.array([int(index) for index in indices], np.int64)]
+        if epoch < 0:
+            epoch = int(torch.randint(2**62, ()))
+        batch = each_array(torch.from_numpy, loader._pipeline.make(rows, loader._order.seed, epoch))
+        return [dict(zip(batch, one, strict=True)) for one in zip(*batch.values(), strict=True)]
