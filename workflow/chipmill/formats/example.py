@@ -24,7 +24,7 @@ class Example:
     """A record's features. Whatever is wrong with them raises a `ReadError` naming the record."""
 
     def __init__(self, where: str = "") -> None:
-        self._where = where
+        self.where = where
         self._message = _message_class()()
         self._features = self._message.features.feature
 
@@ -47,7 +47,7 @@ class Example:
         return sorted(self._features)
 
     def wrong(self, reason: str) -> ReadError:
-        return ReadError(f"{self._where}: {reason}.")
+        return ReadError(f"{self.where}: {reason}.")
 
     def _values(self, key: str, *kinds: str) -> tuple[str, Any]:
         if key not in self:
