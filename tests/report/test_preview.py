@@ -48,7 +48,9 @@ def test_bands_are_raw_on_the_finest_grid_in_a_true_cog(scene, raw, tmp_path):
 
 @pytest.mark.parametrize("offset", [None, 0])
 def test_ndvi_values_come_from_corrected_reflectance(scene, raw, tmp_path, offset):
-    nir, red = (np.maximum(raw[b] + (-1000.0 if offset is None else 0.0), 0) for b in ("B08", "B04"))
+    nir, red = (
+        np.maximum(raw[b] + (-1000.0 if offset is None else 0.0), 0) for b in ("B08", "B04")
+    )
     with np.errstate(invalid="ignore"):
         expected = np.where(raw["B04"] == 0, np.nan, (nir - red) / (nir + red))
     out = write_preview(scene, tmp_path / "n.tif", kind="ndvi", values=True, offset=offset)
@@ -68,18 +70,20 @@ def test_the_ndvi_ramp_runs_from_red_through_yellow_to_green(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "bands", "gains"),
+    ("kind", "bands", "knees"),
     [
-        ("rgb", ("B04", "B03", "B02"), (1, 1, 1)),
-        ("false-colour", ("B08", "B04", "B03"), (0.55, 1, 1)),
+        ("rgb", ("B04", "B03", "B02"), (0.13, 0.13, 0.13)),
+        ("false-colour", ("B08", "B04", "B03"), (0.25, 0.13, 0.13)),
     ],
 )
-def test_colours_follow_the_documented_curve(scene, raw, tmp_path, kind, bands, gains):
+def test_colours_follow_the_documented_curve(scene, raw, tmp_path, kind, bands, knees):
     out = write_preview(scene, tmp_path / "c.tif", kind=kind)
     picture = read(out)
-    for plane, band, gain in zip(picture, bands, gains, strict=False):
-        light = np.clip((raw[band][5:] - 1000.0) / 10000 * gain, 0, 0.7)
-        np.testing.assert_allclose(plane[5:], 255 * light / (light + 0.13) * 0.83 / 0.7, atol=0.51)
+    for plane, band, knee in zip(picture, bands, knees, strict=False):
+        light = np.clip((raw[band][5:] - 1000.0) / 10000, 0, 0.7)
+        np.testing.assert_allclose(
+            plane[5:], 255 * light / (light + knee) * (1 + knee / 0.7), atol=0.51
+        )
     assert (picture[3, :5] == 0).all() and (picture[3, 5:] == 255).all()
     with rasterio.open(out) as file:
         assert file.colorinterp[3].name == "alpha"

@@ -26,9 +26,8 @@ def demo(
     out = out.expanduser()
     write_inputs(out)
 
-    from chipmill.cli.run import print_summary
-
     from chipmill import extract
+    from chipmill.cli.run import print_summary
     from chipmill.report.page import write_report
 
     chips = out / "chips.zarr"

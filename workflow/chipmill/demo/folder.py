@@ -5,12 +5,14 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import shutil
 import tempfile
 from pathlib import Path
 
 from chipmill import progress
 from chipmill.demo.safe import NOTICE, write_safe
 from chipmill.errors import InputError
+from chipmill.store.writing import check_space, disk_errors
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +21,8 @@ POINTS, SCENES = "points.csv", "scenes"
 
 # Marks the folder as ours, and lists the checksum of each file that we put there.
 _RECORD = ".chipmill-demo.json"
+_ROOM = 60_000_000  # bytes for the scenes, the parts and the store
+_SCRATCH = ".making-"
 _README = f"""{NOTICE}
 
 points.csv    points in longitude and latitude, each with an id and its land cover
@@ -45,7 +49,15 @@ def write_inputs(folder: Path) -> None:
     if recorded and not stale:
         log.info("The synthetic scenes and points in %s are up to date.", folder)
         return
-    with tempfile.TemporaryDirectory(prefix=".making-", dir=folder) as name:
+    for abandoned in folder.glob(f"{_SCRATCH}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    check_space(folder, _ROOM)
+    with disk_errors(folder):
+        _mend(folder)
+
+
+def _mend(folder: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as name:
         scratch = Path(name)
         _generate(scratch)
         files = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())

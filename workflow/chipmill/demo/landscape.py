@@ -136,8 +136,8 @@ def _farmland(rng: np.random.Generator, zoning: Zoning) -> Landscape:
     numbers = numbers[rows, cols].astype(np.intp)
     reflectance = np.stack([shrink(band[numbers], DETAIL) for band in spectra.T])
     # Damp and dry patches: the drier, the brighter, but for the near infrared.
-    dry = fractal(rng, SHAPE, 22, 0.72)
-    for band, response in zip(reflectance, (5, 5, 8, -3, -3, 4, 6), strict=True):
+    dry = fractal(rng, SHAPE, 22, 0.9)
+    for band, response in zip(reflectance, (7, 7, 11, -4, -4, 5, 8), strict=True):
         band *= 1 + dry * response / 100
     return Landscape(reflectance=reflectance, cover=covers[numbers[::DETAIL, ::DETAIL]])
 

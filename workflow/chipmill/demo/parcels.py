@@ -40,7 +40,7 @@ def draw_parcels(rng: np.random.Generator, zoning: Zoning) -> tuple[Ints, Floats
     estates = _estates(rng, width, height)
     for estate in estates:
         grain = (estate[1] - estate[0]) / abs(estate[1] - estate[0])
-        for parcel in _divide(rng, estate, grain, rng.uniform(330, 900)):
+        for parcel in _divide(rng, estate, grain, rng.uniform(220, 700)):
             plan.parcel(parcel, grain)
     for estate in estates:
         for start, end in zip(estate, estate[1:] + estate[:1], strict=True):

@@ -7,15 +7,10 @@ import numpy as np
 from chipmill.demo.acquisitions import CRS, GRID
 from chipmill.demo.landscape import Landscape
 from chipmill.demo.materials import Cover
+from chipmill.model.arrays import Ints
 
-_COUNTS = {
-    Cover.CROPLAND: 1000,
-    Cover.GRASSLAND: 780,
-    Cover.FOREST: 820,
-    Cover.BUILT_UP: 760,
-    Cover.WATER: 440,
-    Cover.SAND: 185,
-}
+_SPACING, _JITTER = 20, 5  # in pixels, of the survey's grid
+_EXTRA = {Cover.BUILT_UP: 620, Cover.SAND: 125}  # too rare for the grid alone to teach a model
 _OFFSHORE = 10  # beyond every tile
 _UNPLACED = 5  # with empty coordinates
 
@@ -25,16 +20,7 @@ def points_table(land: Landscape, seed: int) -> str:
     from pyproj import Transformer
 
     rng = np.random.default_rng([seed, 0])
-    # A label should describe the middle of its chip, not a hedge or a lane that crosses it.
-    plain = np.ones(land.cover.shape, bool)
-    for shift in ((0, 2), (0, -2), (2, 0), (-2, 0), (2, 2), (-2, -2), (2, -2), (-2, 2)):
-        plain &= land.cover == np.roll(land.cover, shift, (0, 1))
-    pixels = np.concatenate(
-        [
-            rng.choice(np.flatnonzero(plain & (land.cover == cover)), count, replace=False)
-            for cover, count in _COUNTS.items()
-        ]
-    )
+    pixels = _survey(rng, land.cover)
     rows, cols = np.divmod(pixels, GRID.width)
     rows = np.append(rows, rng.integers(0, GRID.height, _OFFSHORE))
     cols = np.append(cols, GRID.width + rng.integers(20, 70, _OFFSHORE))
@@ -51,3 +37,18 @@ def points_table(land: Landscape, seed: int) -> str:
     order = rng.permutation(len(lines))
     body = "".join(f"SYN-{seq:04},{lines[index]}\n" for seq, index in enumerate(order))
     return f"id,lon,lat,land_cover\n{body}"
+
+
+def _survey(rng: np.random.Generator, cover: Ints) -> Ints:
+    """Choose pixels, by their flat index: one near each node of a grid, and more of rare covers."""
+    # A label should describe the middle of its chip, not a hedge or a lane that crosses it.
+    plain = np.ones(cover.shape, bool)
+    for shift in ((0, 2), (0, -2), (2, 0), (-2, 0), (2, 2), (-2, -2), (2, -2), (-2, 2)):
+        plain &= cover == np.roll(cover, shift, (0, 1))
+    nodes = np.mgrid[_SPACING // 2 : GRID.height : _SPACING, _SPACING // 2 : GRID.width : _SPACING]
+    tries = nodes.reshape(2, -1, 1) + rng.integers(-_JITTER, _JITTER, (2, nodes[0].size, 8))
+    flat = tries[0] * GRID.width + tries[1]
+    chosen = [flat[np.arange(len(flat)), plain.ravel()[flat].argmax(axis=1)]]
+    for rare, count in _EXTRA.items():
+        chosen.append(rng.choice(np.flatnonzero(plain & (cover == rare)), count, replace=False))
+    return np.concatenate(chosen)

@@ -16,7 +16,7 @@ from chipmill.report import histograms, thresholds
 from chipmill.report.balance import class_balance, label_columns
 from chipmill.report.map import WIDTH, draw_map
 from chipmill.report.output import output_file
-from chipmill.report.sheets import contact_sheets
+from chipmill.report.sheets import contact_sheets, mosaic
 from chipmill.store import pictures
 from chipmill.store.display import describe_field
 from chipmill.store.pictures import shorten
@@ -105,6 +105,7 @@ def _contents(store: Store, id_column: str | None, label: str | None) -> dict[st
         "statuses": statuses,
         "map": draw_map(store, table, states),
         "sheets": contact_sheets(store, table, id_column, labels[0] if labels else None),
+        "mosaic": mosaic(store),
         "histograms": histograms.band_histograms(store),
         "scenes": scenes,
         "splits": code_counts(store, "split") if "split" in store else None,
@@ -119,7 +120,7 @@ def _contents(store: Store, id_column: str | None, label: str | None) -> dict[st
 def _figures(store: Store, statuses: Mapping[str, int]) -> list[tuple[str, str]]:
     # Rounded down, so that 100% means every row.
     whole = statuses["ok"] * 1000 // max(1, len(store)) / 10
-    figures = [("rows", f"{len(store):,}"), ("whole", f"{whole:g}%")]
+    figures = [("rows", f"{len(store):,}"), ("with status ok", f"{whole:g}%")]
     if scenes := store.attributes.get("scenes"):
         figures.append(("scene" if len(scenes) == 1 else "scenes", f"{len(scenes):,}"))
     figures.append(("of pixels", progress.byte_size(sum(store[f].nbytes for f in store.fields))))
@@ -156,7 +157,9 @@ def _text(value: Any) -> str:
         return ", ".join(_text(item) or "any" for item in value) if given else ""
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return "" if value is None else str(value).removesuffix(".0")
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")
+    return "" if value is None else str(value)
 
 
 def _timings(run: Mapping[str, Any]) -> dict[str, dict[str, float]]:
@@ -164,6 +167,7 @@ def _timings(run: Mapping[str, Any]) -> dict[str, dict[str, float]]:
     stages: Counter[str] = Counter()
     for seconds in by_scene.values():
         stages.update(seconds)
+    stages.update({f"merge: {name}": s for name, s in run.get("merge_seconds", {}).items()})
     totals = {shorten(scene, 46): sum(seconds.values()) for scene, seconds in by_scene.items()}
     slowest = sorted(totals, key=totals.__getitem__, reverse=True)[:3] if len(totals) > 5 else []
     found = {

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 _MOST_VIEWS = 4
 _THUMBNAIL = 192
+_MOSAIC_SIDE = 2400
+_MOSAIC_BYTES = 2**27
+_MOSAIC_FILL = 0.05  # the least share of the ground that makes a picture
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,11 +46,8 @@ def contact_sheets(
     if not views:
         return []
     status = store["status"][:]
-    rows = pictures.sample_rows(store, 30 if len(views) < 3 else 18)
-    notes = [
-        "" if label is None else pictures.shorten(table[label][int(row)].as_py() or "", 80)
-        for row in rows
-    ]
+    rows = pictures.sample_rows(store, 20 if len(views) < 3 else 12)
+    notes = ["" if label is None else _text(table[label][int(row)].as_py()) for row in rows]
     chosen = [("At random", rows, notes)]
     if "cloud_fraction" in store:
         cloud = np.nan_to_num(store["cloud_fraction"][:])
@@ -71,8 +71,33 @@ def contact_sheets(
     ]
 
 
+def mosaic(store: Store) -> str | None:
+    """Lay every chip in its place, if they share a grid and lie close enough to form a picture."""
+    view = next(iter(pictures.views(store).values()), None)
+    if view is None or not pictures.is_chips(store) or store["tensors"].nbytes > _MOSAIC_BYTES:
+        return None
+    rows = np.flatnonzero(pictures.has_pixels(store["status"][:]))
+    epsg, width, height = (store[name][rows] for name in ("epsg", "pixel_width", "pixel_height"))
+    if len(rows) < 2 or not epsg[0] or any(np.ptp(values) for values in (epsg, width, height)):
+        return None
+    west, north, size = store["west"][rows], store["north"][rows], store["tensors"].shape[1]
+    lefts = np.rint((west - west.min()) / width).astype(np.int64)
+    tops = np.rint((north.max() - north) / height).astype(np.int64)
+    shape = (int(tops.max()) + size, int(lefts.max()) + size)
+    if max(shape) > _MOSAIC_SIDE or len(rows) * size**2 < _MOSAIC_FILL * shape[0] * shape[1]:
+        return None
+    canvas = np.zeros((*shape, 4), np.uint8)
+    for top, left, chip in zip(tops, lefts, pictures.paint(store, view, rows), strict=True):
+        np.copyto(canvas[top : top + size, left : left + size], chip, where=chip[..., 3:] > 0)
+    return pictures.data_uri(canvas, 1600)
+
+
 def _spread(rows: Ints, count: int) -> Ints:
     return rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).round().astype(int)]
+
+
+def _text(value: object) -> str:
+    return "" if value is None else pictures.shorten(value, 80)
 
 
 def _sheet(

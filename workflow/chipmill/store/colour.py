@@ -12,7 +12,7 @@ COMPOSITES = {"rgb": ("B04", "B03", "B02"), "false-colour": ("B08", "B04", "B03"
 
 _KNEE = 0.13
 _WHITE = 0.7
-_INFRARED_GAIN = 0.55  # or every field would be the same full red
+_INFRARED_KNEE = 0.25  # or every field would be the same full red
 
 
 def tone(reflectance: Floats, band: str) -> Array:
@@ -20,8 +20,8 @@ def tone(reflectance: Floats, band: str) -> Array:
 
     Nothing depends on the picture's contents, so neighbouring chips and tiles match.
     """
-    light = np.clip(reflectance * (_INFRARED_GAIN if band in INFRARED else 1), 0, _WHITE)
-    return to_bytes(light / (light + _KNEE) * (_WHITE + _KNEE) / _WHITE)
+    light, knee = np.clip(reflectance, 0, _WHITE), _INFRARED_KNEE if band in INFRARED else _KNEE
+    return to_bytes(light / (light + knee) * (_WHITE + knee) / _WHITE)
 
 
 def to_bytes(shares: Floats) -> Array:

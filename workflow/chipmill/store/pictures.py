@@ -93,12 +93,12 @@ def paint(store: Store, view: View, rows: Ints) -> list[Array]:
     Sentinel-2 bands are turned back into reflectance, so any scaling looks the same. Other
     images are shown against their white level, or stretched together if that would show nothing.
     """
+    if view.style == "reflectance" and is_chips(store):
+        batches = np.array_split(rows, 1 + len(rows) * store.fields["tensors"].row_bytes // 2**25)
+        return [picture for batch in batches for picture in _paint_chips(store, view, batch)]
     read = [_read(store, view, int(row)) for row in rows]
     if view.style == "reflectance":
-        colours = [
-            _natural(store, view, int(row), pixels)
-            for row, (pixels, _) in zip(rows, read, strict=True)
-        ]
+        colours = [_natural(store, view, pixels) for pixels, _ in read]
     elif view.style == "mask":
         colours = [_classes(pixels[..., 0]) for pixels, _ in read]
     else:
@@ -154,17 +154,24 @@ def to_reflectance(store: Store, index: int, channel: int, values: Floats) -> Fl
     return values * scene["thresholds"][channel] / scene["quantification"][channel]
 
 
-def _natural(store: Store, view: View, row: int, pixels: Floats) -> Array:
-    if not has_pixels(store["status"][row]):
-        return to_bytes(pixels)
-    planes = []
-    for values, (name, channel) in zip(np.moveaxis(pixels, 2, 0), view.sources, strict=True):
-        if is_chips(store):
-            reflectance = to_reflectance(store, store["scene"][row], channel, values)
-        else:
-            reflectance = values / _QUANTIFICATION
-        planes.append(tone(reflectance, (store.fields[name].channels or (name,))[channel]))
-    return np.dstack(planes)
+def _paint_chips(store: Store, view: View, rows: Ints) -> list[Array]:
+    """Colour many small chips at once, a scene at a time."""
+    spec = store.fields["tensors"]
+    chips, scenes = store["tensors"][rows], store["scene"][rows]
+    painted = np.zeros((*chips.shape[:3], 4), np.uint8)
+    painted[..., 3] = holds_data(spec, chips) * np.uint8(255)
+    for index in np.unique(scenes[has_pixels(store["status"][rows])]):
+        here = scenes == index
+        for plane, (_, channel) in enumerate(view.sources):
+            values = chips[here, :, :, channel].astype(np.float32)
+            reflectance = to_reflectance(store, index, channel, values)
+            painted[here, :, :, plane] = tone(reflectance, spec.channels[channel])
+    return list(painted)
+
+
+def _natural(store: Store, view: View, pixels: Floats) -> Array:
+    bands = [(store.fields[name].channels or (name,))[channel] for name, channel in view.sources]
+    return np.dstack([tone(pixels[..., n] / _QUANTIFICATION, b) for n, b in enumerate(bands)])
 
 
 def _classes(labels: Floats) -> Array:
@@ -217,9 +224,9 @@ def id_column(store: Store, table: pa.Table, chosen: str | None = None) -> str |
     """Return the column that names each row, if there is one."""
     if chosen is not None:
         return checked_column(store, table, chosen)
-    recorded = store.attributes.get("points", {}).get("id")
     names = {name.lower(): name for name in table.column_names}
-    return recorded or next((names[name] for name in _ID_NAMES if name in names), None)
+    known = [names[name] for name in _ID_NAMES if name in names]
+    return next(iter(known + [name for low, name in names.items() if low.endswith("_id")]), None)
 
 
 def checked_column(store: Store, table: pa.Table, name: str) -> str:
