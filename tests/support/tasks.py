@@ -78,11 +78,11 @@ def hold(folder):
     return os.getpid()
 
 
-def until(condition, seconds=90):
+def until(condition, seconds=90, pause=0.05):
     """Return the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"still false after {seconds} s: {condition}")
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
