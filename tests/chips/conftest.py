@@ -1,0 +1,40 @@
+import itertools
+
+import pytest
+
+import chipmill
+from chipmill.formats.blocks import BlockReader
+from support.tiles import notebook_job, write_csv
+
+
+@pytest.fixture
+def job(tmp_path):
+    return notebook_job(tmp_path)
+
+
+@pytest.fixture
+def extract(tmp_path, client):
+    """Run the job on some positions and the scenes in `tmp_path / "scenes"`, into a new store."""
+    numbers = itertools.count()
+
+    def run(x, y, crs="EPSG:32630", seq=None, scenes=tmp_path / "scenes", **settings):
+        number = next(numbers)
+        columns = {"x": x, "y": y} | ({} if seq is None else {"SEQ": seq})
+        table = write_csv(tmp_path / f"{number}.csv", **columns)
+        out = tmp_path / f"{number}.zarr"
+        return chipmill.extract(table, scenes, out, crs=crs, client=client, **settings)
+
+    return run
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The (file name, window) of each block that is decoded."""
+    seen, read = [], BlockReader.read
+
+    def recording(self, window, *args):
+        seen.append((self._raster.file.location.rpartition("/")[2], window))
+        return read(self, window, *args)
+
+    monkeypatch.setattr(BlockReader, "read", recording)
+    return seen
