@@ -24,6 +24,7 @@ def client():
             n_workers=2,
             threads_per_worker=1,
             processes=False,
+            protocol="tcp",
             host="127.0.0.1",
             dashboard_address="127.0.0.1:0",
             memory_limit=0,
