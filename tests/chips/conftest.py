@@ -30,11 +30,11 @@ def extract(tmp_path, client):
 @pytest.fixture
 def reads(monkeypatch):
     """The (file name, window) of each block that is decoded."""
-    seen, read = [], BlockReader.read
+    seen, read = [], BlockReader.read_bands
 
     def recording(self, window, *args):
         seen.append((self._raster.file.location.rpartition("/")[2], window))
         return read(self, window, *args)
 
-    monkeypatch.setattr(BlockReader, "read", recording)
+    monkeypatch.setattr(BlockReader, "read_bands", recording)
     return seen

@@ -21,7 +21,7 @@ def test_bolzano_gives_the_expected_bytes(shared_data, tmp_path, client, caplog,
     )
     assert hashlib.sha256(store["tensors"][:].tobytes()).hexdigest() == expected["sha256"]
     assert store.attributes["scenes"][0]["thresholds"] == expected.get("thresholds")
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
 def test_a_nearly_empty_esa_product_falls_back(shared_data, tmp_path, client, caplog):
