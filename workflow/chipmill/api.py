@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from chipmill.config.loading import load_config
 from chipmill.config.model import Config
@@ -22,11 +22,35 @@ if TYPE_CHECKING:
     from chipmill.store.reading import Store
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike] | None
+Table: TypeAlias = "PathLike | pd.DataFrame | None"
+
+
+@overload
+def extract(
+    points: Table = None,
+    scenes: Paths = None,
+    out: PathLike | None = None,
+    *,
+    part: None = None,
+    **settings: Any,
+) -> Store: ...
+
+
+@overload
+def extract(
+    points: Table = None,
+    scenes: Paths = None,
+    out: PathLike | None = None,
+    *,
+    part: str | tuple[int, int],
+    **settings: Any,
+) -> Store | None: ...
 
 
 def extract(
-    points: PathLike | pd.DataFrame | None = None,
-    scenes: PathLike | Iterable[PathLike] | None = None,
+    points: Table = None,
+    scenes: Paths = None,
     out: PathLike | None = None,
     *,
     config: PathLike | None = None,

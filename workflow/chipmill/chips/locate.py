@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from pyproj import CRS, Transformer
 from pyproj.exceptions import ProjError
-from pyproj.transformer import TransformerGroup
+from pyproj.transformer import AreaOfInterest, TransformerGroup
 
 from chipmill.errors import InputError
 from chipmill.model.arrays import Bools, Floats, Ints
@@ -169,8 +169,6 @@ def describe_transformation(source: str, target: str, x: Floats, y: Floats) -> d
 def _better_grids(
     source: str, target: str, x: Floats, y: Floats, accuracy: float | None
 ) -> list[str]:
-    from pyproj.aoi import AreaOfInterest
-
     lon, lat = transformer(source, "EPSG:4326").transform(x, y)
     if not np.isfinite([lon, lat]).all():
         return []

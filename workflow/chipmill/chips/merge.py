@@ -12,7 +12,7 @@ from chipmill.chips.stream import in_threads
 from chipmill.chips.thresholds import lookup_table
 from chipmill.errors import WorkError
 from chipmill.kernels import cpu
-from chipmill.model.arrays import Ints
+from chipmill.model.arrays import Array, Ints
 from chipmill.model.recipe import Recipe
 from chipmill.model.schema import Status
 from chipmill.runtime.worker import Monitor
@@ -69,7 +69,7 @@ class _Shard:
         count = len(self.span)
         self.tensors = np.zeros((count, *job.recipe.field.fixed_shape), job.recipe.dtype)
         self.arrivals = np.zeros(count, np.int64)
-        self.notes = {
+        self.notes: dict[str, Array] = {
             "status": np.zeros(count, np.uint8),
             "valid_fraction": np.zeros(count, np.float32),
             "cloud_fraction": np.full(count, np.nan, np.float32),

@@ -227,7 +227,7 @@ class _Run:
                 "scene_stamps": scene_stamps(plan),
                 "lines": {k: columns.first_lines(points, v) for k, v in lacking.items() if v.any()},
             },
-            split=self._earlier and self._earlier.split(values["status"]),
+            split=self._earlier.split(values["status"]) if self._earlier else None,
         )
         store = self._build.publish(staging, contents)
         if self._options.cache:

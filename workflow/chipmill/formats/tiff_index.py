@@ -115,7 +115,7 @@ def _inflate_piece(data: bytes, pieces: Pieces, rows: int, samples: Sequence[int
 
     piece = np.empty((pieces.height, pieces.width, pieces.samples), pieces.dtype)
     try:
-        length = len(imagecodecs.deflate_decode(data, out=piece.reshape(-1).view(np.uint8)))
+        length = len(imagecodecs.deflate_decode(data, out=piece.reshape(-1).view(np.uint8).data))
     except imagecodecs.DeflateError:
         raise Damaged("a block of pixels fails its checksum or does not inflate") from None
     if length < piece[:rows].nbytes:

@@ -172,7 +172,8 @@ def _schema(saved: dict[str, Any]) -> Schema:
     )
     for spec in fields:
         np.dtype(spec.dtype)
-    return Schema(**saved | {"fields": fields})
+    settings: dict[str, Any] = saved | {"fields": fields}
+    return Schema(**settings)
 
 
 def work_folder(path: Path) -> Path:
