@@ -35,7 +35,7 @@ def report(results: Results) -> str:
         _table(programs, list(_programs(results))),
         _table(scale, list(_scale(results))),
     ]
-    return "\n\n".join([_machine(), *filter(None, tables)])
+    return "\n\n".join([machine(), *filter(None, tables)])
 
 
 def _bars(results: Results) -> Iterator[list[str]]:
@@ -119,7 +119,7 @@ def _table(head: Sequence[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _machine() -> str:
+def machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     models = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
     return (

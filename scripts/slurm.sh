@@ -26,14 +26,15 @@ held = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
 print(*(server.getsockname()[1] for server in held))')
     cat > "$SLURM_CONF" <<END
 ClusterName=chipmill
-SlurmctldHost=$node(127.0.0.1)
+SlurmctldHost=$node($address)
 SlurmctldPort=$controller_port
 SlurmdPort=$node_port
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser=$(id -un)
 SlurmdUser=$(id -un)
 AuthType=auth/munge
-AuthInfo=socket=$dir/munge.socket
+# A requeued job waits for its old credential to expire.
+AuthInfo=socket=$dir/munge.socket,cred_expire=30
 StateSaveLocation=$dir/state
 SlurmdSpoolDir=$dir/spool
 SlurmctldPidFile=$dir/slurmctld.pid
@@ -51,7 +52,7 @@ ReturnToService=2
 KillWait=20
 MessageTimeout=30
 GresTypes=gpu
-NodeName=$node NodeAddr=127.0.0.1 CPUs=8 RealMemory=32000 Gres=gpu:2
+NodeName=$node NodeAddr=$address CPUs=8 RealMemory=32000 Gres=gpu:2
 PartitionName=main Nodes=$node Default=YES State=UP
 END
     # Slurm wants a character device for each GPU, and looks no further.
@@ -85,6 +86,12 @@ start() {
             exit 2
         fi
     done
+    # The daemons listen wherever the host's name resolves to, whatever the config says.
+    address=$(getent ahostsv4 "$(hostname)" | awk 'NR == 1 { print $1 }') || true
+    if [[ $address != 127.* ]]; then
+        echo "$(hostname) must resolve to loopback: add it to 127.0.0.1 in /etc/hosts" >&2
+        exit 2
+    fi
     if [[ -e $dir/daemons ]]; then
         echo "$dir is in use; first run: $0 stop $dir" >&2
         exit 2

@@ -1,18 +1,10 @@
 import re
-import shutil
 
 import pytest
 
+from support.browser import browser_tab
 from support.cluster_job import TILES
 
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 # The plots are canvases, so this reads the values that they are drawn from.
 DRAWN = """() => (window.Bokeh?.documents ?? []).flatMap(document => [...document.all_models])
     .filter(model => model.type == "ColumnDataSource")
@@ -30,22 +22,15 @@ def drawn(page, url, wanted):
 
 @pytest.mark.heavy
 def test_a_browser_sees_the_tile_tasks_and_their_stages(job, stack, local_bytes):
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on the PATH")
     job.configure(held=True, backend="cpu", dashboard=0, performance_report="dask.html")
     run = job.start(stack)
     job.held(lambda: run.poll() is None)
     home = re.search(r"Dashboard: (http://127\.0\.0\.1:\d+)/status", job.log())[1]
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-        page = browser.new_page()
+    with browser_tab() as page:
         page.route(lambda url: not url.startswith(home), lambda route: route.abort())
         status = drawn(page, f"{home}/status", "tile-")
         stages = drawn(page, f"{home}/individual-fine-performance-metrics", "decode")
-        browser.close()
     keys = [text for text in status if text.startswith("tile-")]
     assert "tile" in status
     assert all(any(tile in key for tile in TILES) for key in keys)

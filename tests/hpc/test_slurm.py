@@ -1,7 +1,6 @@
 """The scripts in cluster/ and the configs for dask-jobqueue, under a real one-node Slurm."""
 
 import re
-import shutil
 import subprocess
 import tempfile
 
@@ -23,8 +22,6 @@ SIMULATOR = {"NUMBA_ENABLE_CUDASIM": "1", "DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFI
 
 @pytest.fixture(scope="module")
 def daemons():
-    if not shutil.which("sbatch"):
-        pytest.skip("needs: apt-get install slurmctld slurmd slurm-client munge")
     script = REPOSITORY / "scripts" / "slurm.sh"
     # Not tmp_path, which can be too long for a socket's name.
     with tempfile.TemporaryDirectory() as folder:
@@ -95,6 +92,20 @@ def test_the_gpu_node_script_carries_on_after_scancel(job, local_bytes):
     assert job.digests() == local_bytes
 
 
+def test_a_requeued_job_carries_on(job, local_bytes):
+    job.configure(held=True)
+    number = sbatch(job, "multi-node.sbatch")
+    workers = job.held(queue)
+    job.call("scontrol", "requeue", number)
+    until(lambda: "JobState=PENDING" in job.call("scontrol", "show", "job", number), pause=0.5)
+    assert not any(map(running, workers))
+    job.release()
+    succeeded(job, number)
+    assert "Stopped. Finished work is kept" in job.log()
+    assert resumed(job)
+    assert job.digests() == local_bytes
+
+
 def test_the_multi_node_script_carries_on_after_scancel(job, local_bytes):
     """It starts with CPU workers, and ends with GPU workers."""
     job.configure(held=True)
@@ -120,7 +131,9 @@ def test_the_array_and_its_merge_carry_on_after_scancel(job, local_bytes):
     assert job.digests() == local_bytes
 
 
-def test_jobqueue_cancels_its_jobs_on_sigterm_and_replaces_one_that_ends(job, stack, local_bytes):
+def test_jobqueue_cancels_its_jobs_on_sigterm_and_replaces_one_out_of_time(
+    job, stack, local_bytes
+):
     job.configure(held=True, **jobqueue("slurm-cpu.yaml"))
     run = job.start(stack)
     (worker,) = job.held(lambda: run.poll() is None)
@@ -140,11 +153,13 @@ def test_jobqueue_cancels_its_jobs_on_sigterm_and_replaces_one_that_ends(job, st
     (job.gate / f"started-{worker}").unlink()
     run = job.start(stack)
     (worker,) = job.held(lambda: run.poll() is None)
-    job.call("scancel", *queue())  # as the wall time does: SIGTERM, then SIGKILL
-    until(lambda: not running(worker))
+    (number,) = queue()
+    job.call("scontrol", "update", f"JobId={number}", "EndTime=now+2")
+    until(lambda: not running(worker), 200)  # Slurm checks time limits twice a minute
     job.release()
     assert run.wait(300) == 0, job.log()
-    assert "has ended; replacing it" in job.log()
+    assert "JobState=TIMEOUT" in job.call("scontrol", "show", "job", number)
+    assert f"Job {number} has ended; replacing it" in job.log()
     assert resumed(job)
     assert job.digests() == local_bytes
     drain()

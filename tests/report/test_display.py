@@ -66,8 +66,10 @@ def test_show_refuses_what_it_cannot_draw(store, rows, options, message):
 )
 def test_a_chip_looks_like_its_scene_under_every_scaling(tmp_path, client, options):
     rng, product = np.random.default_rng(0), Product()
+    # Each value lies in the middle of a uint8 step, so that every dtype can hold it.
     bands = {
-        b: rng.integers(1500, 5000, (40, 40), dtype="u2") for b in ("B02", "B03", "B04", "B08")
+        band: (1000 + (rng.integers(20, 230, (40, 40)) + 0.5) * fixed / 256).astype("u2")
+        for band, fixed in {"B02": 4500, "B03": 4500, "B04": 4500, "B08": 6500}.items()
     }
     scene = write_safe(tmp_path, product, bands | {"SCL": np.full((20, 20), 4, "u1")})
     points = pd.DataFrame({"x": product.west + np.array([80, 360]), "y": product.north - 80})

@@ -1,5 +1,3 @@
-import shutil
-
 import numpy as np
 import pytest
 from pyproj import Transformer
@@ -8,6 +6,7 @@ from chipmill.errors import InputError
 from chipmill.model.schema import Field
 from chipmill.report.page import write_report
 from chipmill.store.updates import save_split
+from support.browser import browser_tab
 from support.stores import write_store
 from support.viewing import THRESHOLDS, Page, chip_store, decode, national_store, scene_entry
 
@@ -204,13 +203,8 @@ def test_a_report_of_all_british_postcodes_is_under_10_mb(tmp_path):
 
 @pytest.mark.heavy
 def test_a_browser_draws_the_page_without_a_request(store, tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
     out = write_report(store, tmp_path / "r.html", title=MARKUP)
-    with sync_playwright() as playwright:
-        tab = playwright.chromium.launch(executable_path=chromium).new_page()
+    with browser_tab() as tab:
         requests, complaints = [], []
         tab.on("request", lambda request: requests.append(request.url))
         tab.on("console", lambda message: complaints.append(message.text))

@@ -1,6 +1,7 @@
 """A job of six tiles that a test can hold mid-run, wherever its workers are."""
 
 import hashlib
+import os
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,8 +54,8 @@ class Job:
 
     def configure(self, *, held=False, **cluster):
         """Write job.yaml, with relative paths as people do."""
-        (self.folder / "inputs").symlink_to(self.inputs)
-        config = {"points": "inputs/points.csv", "scenes": "inputs/scenes", "out": "out.zarr"}
+        at = os.path.relpath(self.inputs, self.folder)
+        config = {"points": f"{at}/points.csv", "scenes": f"{at}/scenes", "out": "out.zarr"}
         config |= {"crs": "EPSG:32630", "size": 4, "bands": ["B08", "B04"], "cluster": cluster}
         (self.folder / "job.yaml").write_text(yaml.safe_dump(config))
         self.gate.mkdir()

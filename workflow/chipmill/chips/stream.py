@@ -50,6 +50,13 @@ class Sweep:
         pieces = tuple(found[raster.grid, block_shape(raster)] for raster in rasters)
         return cls(rasters=tuple(rasters), pieces=pieces, mask=mask, sink=sink)
 
+    def files(self) -> dict[Raster, list[int]]:
+        """List each file's bands. They are read together, since they may be compressed together."""
+        files: dict[Raster, list[int]] = {}
+        for band, raster in enumerate(self.rasters):
+            files.setdefault(replace(raster, index=1), []).append(band)
+        return files
+
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
     """Map over the task's share of the cores, dropping what has not begun if one call fails."""
@@ -94,10 +101,7 @@ def sweep_on_cpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
                     cpu.gather(block, v.rows, v.cols, v.slots, v.tops, v.lefts, chips)
                     sink.release()
 
-    # Bands of one file are read together, since they may be compressed together.
-    files: dict[Raster, list[int]] = {}
-    for band, raster in enumerate(sweep.rasters):
-        files.setdefault(replace(raster, index=1), []).append(band)
+    files = sweep.files()
     items = [(file, piece) for file, bands in files.items() for piece in sweep.pieces[bands[0]]]
     with ExitStack() as stack:
         readers = {file: stack.enter_context(BlockReader(file)) for file in files}

@@ -17,7 +17,7 @@ import typer
 from chipmill.cli import console
 from chipmill.errors import ChipmillError
 
-_AREAS = ("demo", "run", "stores", "training", "datasets", "viewing")
+_AREAS = ("demo", "run", "stores", "training", "datasets", "viewing", "doctor")
 
 
 def _show_version(asked: bool) -> None:

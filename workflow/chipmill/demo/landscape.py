@@ -92,7 +92,7 @@ def _towns(rng: np.random.Generator, roads: Floats) -> Floats:
     town = np.zeros(SHAPE, np.float32)
     for place, radius in _TOWNS:
         distance = ((cols - place.real) ** 2 + (rows - place.imag) ** 2) / radius**2
-        np.maximum(town, np.exp(-1.5 * distance**0.7), town)
+        np.maximum(town, np.exp(-1.5 * distance**0.7), out=town)
     # Houses spread along the roads.
     return np.clip(town * (1 + 0.4 * fractal(rng, SHAPE, 45) + 12 * blur(roads, 12)), 0, 1)
 

@@ -1,0 +1,94 @@
+"""The manual's commands and snippets run, page by page, and its links lead somewhere.
+
+A comment on the line before a block excuses it (`not run: reason`) or defers it (`heavy`).
+"""
+
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?:^<!-- ([^\n]*) -->\n)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def blocks(page):
+    return BLOCK.findall(page.read_text(encoding="utf-8"))
+
+
+def script(page, notes):
+    """One Python program, so that a page's snippets share their names as in a notebook."""
+    return "\n".join(
+        code
+        if language == "python"
+        else f"__import__('subprocess').run(['bash', '-euxc', {code!r}], check=True)"
+        for note, language, code in blocks(page)
+        if language in ("python", "sh") and note in notes
+    )
+
+
+def programs():
+    for page in PAGES:
+        light, whole = script(page, [""]), script(page, ["", "heavy"])
+        if light:
+            yield pytest.param(light, id=page.name, marks=pytest.mark.slow)
+        if whole != light:
+            yield pytest.param(whole, id=f"{page.name}-heavy", marks=pytest.mark.heavy)
+
+
+def run(command, folder):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "MPLBACKEND": "agg"}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
+
+
+@pytest.mark.parametrize("program", programs())
+def test_a_pages_snippets_run(program, tmp_path, request):
+    for name in ("configs", "cluster", "examples"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    if re.search(r"\bdata/", program):
+        (tmp_path / "data").symlink_to(request.getfixturevalue("shared_data"))
+    if "chipmill-demo" in program:
+        run(["chipmill", "demo"], tmp_path)
+    (tmp_path / "page.py").write_text(program, encoding="utf-8")
+    run([sys.executable, "page.py"], tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_block_escapes_by_a_typo(page):
+    for note, language, _ in blocks(page):
+        assert language in ("python", "sh", "yaml", "text", "json")
+        assert note in ("", "heavy") or note.startswith("not run: ")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    text = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_ci_calls_the_readmes_test_command():
+    command = blocks(PAGES[0])[0][2].splitlines()[1].partition("#")[0].strip()
+    assert "pytest" in command and f"step {command}\n" in (ROOT / ".ci" / "run").read_text()
+
+
+def test_the_config_reference_is_current():
+    reference = runpy.run_path(ROOT / "scripts" / "config_reference.py")
+    assert reference["PAGE"].read_text(encoding="utf-8") == reference["page"]()

@@ -1,0 +1,65 @@
+"""The demo runs from each kind of install, outside the checkout and with no extras."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import chipmill
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).resolve().parents[2]
+UV = shutil.which("uv") or ROOT / ".uv" / "bin" / "uv"
+FILES = ("pyproject.toml", "uv.lock", "README.md", "LICENSE", "bootstrap.py", ".gitignore")
+
+
+def call(*command, cwd):
+    ours = ("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT", "PYTHONPATH")
+    environment = {name: value for name, value in os.environ.items() if name not in ours}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-5000:]
+    return done
+
+
+@pytest.fixture
+def repository(tmp_path):
+    folder = tmp_path / "repository"
+    shutil.copytree(ROOT / "workflow", folder / "workflow")
+    for name in FILES:
+        shutil.copy(ROOT / name, folder)
+    call("git", "init", cwd=folder)
+    call("git", "add", ".", cwd=folder)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    call("git", *identity, "commit", "--no-gpg-sign", "-m", "Test", cwd=folder)
+    return folder
+
+
+def check_demo(folder):
+    store = chipmill.open_store(folder / "chipmill-demo" / "chips.zarr")
+    assert (store.rows.status == "ok").mean() > 0.9 and store["tensors"][:].std() > 0
+    assert "<html" in (folder / "chipmill-demo" / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_runs_the_demo(source, repository, tmp_path):
+    requirement = f"git+{repository.as_uri()}"
+    if source == "wheel":
+        call(UV, "build", "--out-dir", tmp_path, cwd=repository)  # by way of the sdist
+        [requirement] = tmp_path.glob("*.whl")
+    call(UV, "venv", "--python", sys.executable, "env", cwd=tmp_path)
+    call(UV, "pip", "install", "--python", "env", requirement, cwd=tmp_path)
+    shutil.rmtree(repository)
+    done = call(tmp_path / "env" / "bin" / "chipmill", "demo", cwd=tmp_path)
+    assert "Warning:" not in done.stderr
+    check_demo(tmp_path)
+
+
+def test_the_readmes_first_command_runs_the_demo_in_a_fresh_clone(repository):
+    readme = (repository / "README.md").read_text(encoding="utf-8")
+    call("bash", "-c", readme.partition("```sh\n")[2].splitlines()[0], cwd=repository)
+    check_demo(repository)
+    assert call("git", "status", "--porcelain", cwd=repository).stdout == ""

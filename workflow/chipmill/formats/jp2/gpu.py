@@ -1,0 +1,109 @@
+"""Decoding tiles' codestreams on the GPU, with nvImageCodec."""
+
+from __future__ import annotations
+
+import logging
+import struct
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from chipmill.model.scene import Raster
+
+log = logging.getLogger(__name__)
+
+# A codestream's first segment, as far as the one component's depth.
+_SIZ = struct.Struct(">8xII26xB")
+_GREYSCALE = 17
+
+
+def suits(raster: Raster) -> bool:
+    """Tell whether a raster's tiles can each stand at (0, 0), as nvJPEG2000 requires.
+
+    ESA's 10 m tiles can. Its 20 m and 60 m tiles, of 640 and 192 pixels, cannot.
+    """
+    axes = (raster.block_height, raster.grid.height), (raster.block_width, raster.grid.width)
+    aligned = all(tile.bit_count() == 1 or tile >= length for tile, length in axes)
+    return raster.driver.startswith("JP2") and aligned
+
+
+class Decoder:
+    """Decodes batches, for one thread. `on_cpu` makes the same calls to the CPU backend."""
+
+    def __init__(self, threads: int, *, on_cpu: bool) -> None:
+        self._codec = codec = import_module("nvidia.nvimgcodec")
+        # Left to itself, it would hand what the GPU refuses to a CPU decoder, in silence.
+        kind = codec.BackendKind.CPU_ONLY if on_cpu else codec.BackendKind.GPU_ONLY
+        device = codec.NVIMGCODEC_DEVICE_CPU_ONLY if on_cpu else codec.NVIMGCODEC_DEVICE_CURRENT
+        self._decoder = codec.Decoder(
+            device_id=device, max_num_cpu_threads=threads, backends=[codec.Backend(kind)]
+        )
+        # The defaults would give 8-bit RGB.
+        self._params = codec.DecodeParams(
+            allow_any_depth=True, color_spec=codec.ColorSpec.UNCHANGED
+        )
+
+    def decode(self, codestreams: Sequence[bytes]) -> list[Any]:
+        """Return a (height, width, 1) image for each codestream, or None if it is refused.
+
+        An image owns its memory, which is ready once the default stream has been waited for.
+        """
+        files = [_as_file(codestream) for codestream in codestreams]
+        try:
+            sources = [self._codec.CodeStream(file) for file in files]
+            images = self._decoder.decode(sources, params=self._params)
+        except (RuntimeError, ValueError, MemoryError) as error:
+            log.debug("nvImageCodec failed: %s", error)
+            return [None] * len(files)
+        return [
+            image if image is not None and _is_whole(image, codestream) else None
+            for image, codestream in zip(images, codestreams, strict=True)
+        ]
+
+
+def open_decoder(threads: int, *, on_cpu: bool) -> Decoder | None:
+    """Return a decoder that has decoded something; or warn, and return None."""
+    import imagecodecs
+
+    sample = imagecodecs.jpeg2k_encode(
+        np.arange(64 * 64, dtype=np.uint16).reshape(64, 64), codecformat="j2k", reversible=True
+    )
+    try:
+        decoder = Decoder(threads, on_cpu=on_cpu)
+        if decoder.decode([bytes(sample)])[0] is not None:
+            return decoder
+        reason = "it decodes no JPEG 2000, so nvJPEG2000 may be missing"
+    except (ImportError, OSError, RuntimeError) as error:
+        reason = str(error)
+    log.warning(
+        "nvImageCodec cannot be used (%s). The CPU decodes instead, which gives the same pixels. "
+        "Run `chipmill doctor`.",
+        reason,
+    )
+    return None
+
+
+def _is_whole(image: Any, codestream: bytes) -> bool:
+    width, height, depth = _SIZ.unpack_from(codestream)
+    dtype = np.uint8 if depth < 8 else np.uint16
+    return tuple(image.shape) == (height, width, 1) and image.dtype == dtype
+
+
+def _as_file(codestream: bytes) -> bytes:
+    """Wrap a codestream as a greyscale JP2 file. A bare one is taken for colour."""
+    width, height, depth = _SIZ.unpack_from(codestream)
+    image = _box(b"ihdr", struct.pack(">IIH4B", height, width, 1, depth, 7, 0, 0))
+    colour = _box(b"colr", struct.pack(">3BI", 1, 0, 0, _GREYSCALE))
+    boxes = {
+        b"jP  ": b"\r\n\x87\n",
+        b"ftyp": b"jp2 \0\0\0\0jp2 ",
+        b"jp2h": image + colour,
+        b"jp2c": codestream,
+    }
+    return b"".join(_box(kind, body) for kind, body in boxes.items())
+
+
+def _box(kind: bytes, body: bytes) -> bytes:
+    return struct.pack(">I4s", 8 + len(body), kind) + body
