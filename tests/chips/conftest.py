@@ -13,7 +13,13 @@ def job(tmp_path):
 
 
 @pytest.fixture
-def extract(tmp_path, client):
+def where(client):
+    """The settings that say where `extract` runs."""
+    return {"client": client}
+
+
+@pytest.fixture
+def extract(tmp_path, where):
     """Run the job on some positions and the scenes in `tmp_path / "scenes"`, into a new store."""
     numbers = itertools.count()
 
@@ -22,7 +28,7 @@ def extract(tmp_path, client):
         columns = {"x": x, "y": y} | ({} if seq is None else {"SEQ": seq})
         table = write_csv(tmp_path / f"{number}.csv", **columns)
         out = tmp_path / f"{number}.zarr"
-        return chipmill.extract(table, scenes, out, crs=crs, client=client, **settings)
+        return chipmill.extract(table, scenes, out, crs=crs, **where, **settings)
 
     return run
 

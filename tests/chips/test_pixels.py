@@ -1,3 +1,5 @@
+"""The pixel rules, on the CPU, in the CUDA simulator and on real GPUs."""
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -6,9 +8,26 @@ from hypothesis import strategies as st
 from chipmill.chips.thresholds import Histogram
 from chipmill.errors import InputError
 from support import reference
+from support.clusters import cuda_client
 from support.tiles import BANDS, Tile, random_tile
 
 WEST, NORTH = 500_000.0, 5_900_000.0
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "cpu",
+        pytest.param("simulator", marks=pytest.mark.heavy),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ],
+)
+def where(request):
+    if request.param == "cpu":
+        yield {"client": request.getfixturevalue("client")}
+    else:
+        with cuda_client(simulated=request.param == "simulator") as client:
+            yield {"client": client, "backend": "cuda"}
 
 
 def same(found, expected):
@@ -65,7 +84,7 @@ def test_any_job_equals_the_reference(tmp_path, extract, seed):
 
 
 @pytest.mark.parametrize("kind", ["safe", "flat"])
-def test_chips_across_block_borders_in_mixed_resolutions(tmp_path, extract, reads, kind):
+def test_chips_across_block_borders_in_mixed_resolutions(tmp_path, extract, where, reads, kind):
     bands = ["B8A", "B04", "B09"]
     tile = random_tile(1, (1302, 1320), bands, offset=-1000)
     tile.write_safe(tmp_path / "scenes") if kind == "safe" else tile.write_flat(tmp_path / "scenes")
@@ -76,7 +95,8 @@ def test_chips_across_block_borders_in_mixed_resolutions(tmp_path, extract, read
     reads.clear()
     found = extract(x, y, bands=bands, offset=-1000)["tensors"][:]
     same(found, reference.scale(raw, -1000, reference.thresholds([tile], bands)))
-    assert len(set(reads)) == len(reads) > len(bands) + 1
+    if "backend" not in where:  # only the CPU's workers share this process
+        assert len(set(reads)) == len(reads) > len(bands) + 1
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)

@@ -3,10 +3,11 @@
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 
 from support.tasks import until
 
@@ -40,6 +41,23 @@ def listeners(pid):
 def started(folder):
     """Return the processes in which `tasks.hold` has started."""
     return [int(file.name.partition("-")[2]) for file in folder.glob("started-*")]
+
+
+@contextmanager
+def cuda_client(simulated):
+    """A `LocalCUDACluster` with a worker for each GPU, or with two in numba's simulator."""
+    from dask_cuda import LocalCUDACluster
+    from distributed import Client
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "device_memory_limit": None}
+    with ExitStack() as stack:
+        if simulated:
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
+            patch.setenv("NUMBA_ENABLE_CUDASIM", "1")
+            patch.setenv("DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC", "1")
+            options["CUDA_VISIBLE_DEVICES"] = "0,1"
+        cluster = stack.enter_context(LocalCUDACluster(**options))
+        yield stack.enter_context(Client(cluster, set_as_default=False))
 
 
 class External(ExitStack):
