@@ -69,7 +69,7 @@ def test_every_one_of_the_43_classes_falls_in_its_own_of_the_19(shared_data):
 
     indices = json.loads((shared_data / "bigearthnet-v1" / "label_indices.json").read_text())
     merged = {old: new for new, group in enumerate(indices["label_conversion"]) for old in group}
-    assert CLASSES_43 == {name: merged.get(n) for name, n in indices["original_labels"].items()}
+    assert {name: merged.get(n) for name, n in indices["original_labels"].items()} == CLASSES_43
 
 
 def test_bigearthnet_records_agree_with_the_folders(imported):

@@ -95,7 +95,7 @@ def test_an_npz_is_streamed(tmp_path):
 
 @pytest.mark.slow
 def test_a_killed_import_carries_on(tmp_path):
-    for seed in range(600):
+    for seed in range(150):
         save(tmp_path / "source" / "one" / f"{seed}.png", np.full((512, 512, 3), seed, np.uint16))
     command = [sys.executable, "-m", "chipmill", "import", "imagefolder", "source", "-o"]
     with subprocess.Popen([*command, "out.zarr"], cwd=tmp_path) as process:

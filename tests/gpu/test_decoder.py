@@ -59,10 +59,12 @@ def test_the_depth_is_kept(decode, tmp_path, dtype):
         assert block.dtype == dtype and np.array_equal(block, cut(pixels, window))
 
 
-def test_a_codestream_without_its_tile_is_refused(decode, tmp_path):
-    raster = describe(write_indexed(tmp_path / "band.jp2", noise(128, 128)))
+def test_a_cut_tile_is_refused_and_the_rest_of_its_batch_decoded(decode, tmp_path):
+    raster = describe(write_indexed(tmp_path / "band.jp2", pixels := noise(128, 128)))
     with BlockReader(raster) as reader:
-        assert decode([reader.codestream(windows(raster)[0])[:60]]) == [None]
+        whole = reader.codestream(windows(raster)[0])
+    first, second = decode([whole[: len(whole) // 2], whole])
+    assert first is None and np.array_equal(second, pixels)
 
 
 @pytest.mark.parametrize(("name", "suits"), [("AOT_10m", True), ("SCL_20m", False)])

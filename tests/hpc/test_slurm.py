@@ -131,9 +131,7 @@ def test_the_array_and_its_merge_carry_on_after_scancel(job, local_bytes):
     assert job.digests() == local_bytes
 
 
-def test_jobqueue_cancels_its_jobs_on_sigterm_and_replaces_one_out_of_time(
-    job, stack, local_bytes
-):
+def test_jobqueue_cancels_its_jobs_on_sigterm_and_replaces_one_out_of_time(job, stack, local_bytes):
     job.configure(held=True, **jobqueue("slurm-cpu.yaml"))
     run = job.start(stack)
     (worker,) = job.held(lambda: run.poll() is None)

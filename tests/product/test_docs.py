@@ -49,7 +49,7 @@ def run(command, folder):
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
 
 
-@pytest.mark.parametrize("program", programs())
+@pytest.mark.parametrize("program", list(programs()))
 def test_a_pages_snippets_run(program, tmp_path, request):
     for name in ("configs", "cluster", "examples"):
         shutil.copytree(ROOT / name, tmp_path / name)

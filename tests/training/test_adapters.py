@@ -21,9 +21,7 @@ import json, sys, torch, chipmill
 from datetime import timedelta
 from torch import distributed
 store, rank = sys.argv[1], int(sys.argv[2])
-distributed.init_process_group(
-    "gloo", init_method=f"file://{store}.meet", rank=rank, world_size=2, timeout=timedelta(minutes=2)
-)
+distributed.init_process_group("gloo", f"file://{store}.meet", timedelta(minutes=2), 2, rank)
 torch.manual_seed(rank)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1))
 optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []

@@ -131,8 +131,8 @@ def _strokes(paths: list[tuple[Array, Floats | float]]) -> Floats:
 def _farmland(rng: np.random.Generator, zoning: Zoning) -> Landscape:
     numbers, spectra, covers = draw_parcels(rng, zoning)
     # Bending the finished plan turns straight cuts into boundaries that follow the ground.
-    rows, cols = np.indices(numbers.shape, np.float32, sparse=True)
-    rows, cols = _bend(rng, rows, numbers.shape, 0), _bend(rng, cols, numbers.shape, 1)
+    straight = np.indices(numbers.shape, np.float32, sparse=True)
+    rows, cols = (_bend(rng, line, numbers.shape, axis) for axis, line in enumerate(straight))
     numbers = numbers[rows, cols].astype(np.intp)
     reflectance = np.stack([shrink(band[numbers], DETAIL) for band in spectra.T])
     # Damp and dry patches: the drier, the brighter, but for the near infrared.

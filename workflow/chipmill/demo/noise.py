@@ -48,4 +48,4 @@ def ramp(values: Floats, start: float, end: float) -> Floats:
 def lit(heights: Floats) -> Floats:
     """Return how steeply the surface faces a morning sun in the south-east."""
     south, east = np.gradient(heights)
-    return -0.8 * south - 0.6 * east
+    return np.asarray(-0.8 * south - 0.6 * east)

@@ -15,7 +15,8 @@ FILE_NAMES = r"\d{6,}\.tfrecords|filelist\.txt"
 
 def write_records(selection: Selection, folder: Path, records_per_file: int) -> None:
     """Write a record for each row, from `000001.tfrecords` on, and `filelist.txt`."""
-    records, names = _records(selection), []
+    records = _records(selection)
+    names: list[str] = []
     with phase("Exporting", len(selection.rows)) as advance:
         for _ in range(0, len(selection.rows), records_per_file):
             names.append(f"{len(names) + 1:06d}.tfrecords")

@@ -159,7 +159,7 @@ def _is_not_png_advice(record: logging.LogRecord) -> bool:
 def _photo(file: File, kind: str) -> Iterator[Any]:
     from PIL import BmpImagePlugin, JpegImagePlugin, WebPImagePlugin
 
-    opener = {
+    opener: Any = {
         "jpeg": JpegImagePlugin.JpegImageFile,
         "bmp": BmpImagePlugin.BmpImageFile,
         "webp": WebPImagePlugin.WebPImageFile,

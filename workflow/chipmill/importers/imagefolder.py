@@ -105,7 +105,7 @@ def _split_folders(
         if entry.path not in splits:
             inside = files.walk(entry.path) if _is_plain_folder(entry) else [entry]
             strays += [file.path for file in inside]
-    return sorted(splits.items(), key=lambda item: item[1])
+    return [(path, splits[path]) for path in sorted(splits, key=splits.__getitem__)]
 
 
 def _class_names(images: Sequence[_Image]) -> list[str]:

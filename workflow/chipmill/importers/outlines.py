@@ -81,7 +81,7 @@ def _read_polygons(path: str, document: dict[str, Any]) -> Iterator[list[Array]]
         raise ReadError(f"{path}: its features are not a list.")
     for number, feature in enumerate(features, 1):
         try:
-            yield from _polygons(feature["geometry"] if "geometry" in feature else feature)
+            yield from _polygons(dict(feature).get("geometry", feature))
         except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise ReadError(f"{path}, feature {number:,}: not a valid GeoJSON polygon.") from error
 

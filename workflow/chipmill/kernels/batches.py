@@ -64,7 +64,7 @@ def _prefetch(_context: Any, address: Any) -> Any:
 def _move_each(to: int, step: int, source: int, table: int, count: int, size: int) -> None:
     offsets = carray(_pointer(table), count, np.int64)
     for item in range(count):
-        _copy(to + item * step, source + offsets[item], size)  # type: ignore[call-arg]
+        _copy(to + item * step, source + offsets[item], size)
 
 
 @njit(nogil=True)
@@ -266,7 +266,7 @@ def gather(
     lines = np.empty((len(kinds) + 1, 4, longest * channels.max()), np.float32)
     levels = np.ascontiguousarray(np.empty((2, 0, 0)) if levels is None else levels, np.float32)
     targets, windows, grids, places = (
-        np.require(array, np.int64, "CW") for array in (targets, windows, grids, places)
+        np.require(array, np.int64, ["C", "W"]) for array in (targets, windows, grids, places)
     )
     _gather(
         targets, windows, grids, places, np.array(described), levels, planar, tables, lines, _HALVES

@@ -17,7 +17,7 @@ from chipmill.model.arrays import Array, Ints
 
 DeviceArray = Any
 
-SIMULATED = bool(config.ENABLE_CUDASIM)  # type: ignore[attr-defined]
+SIMULATED = bool(config.ENABLE_CUDASIM)
 xp = np if SIMULATED else import_module("cupy")
 
 # Both kernels stride over their work, so any grid will do. A simulated thread is a real one.

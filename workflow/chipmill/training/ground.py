@@ -56,6 +56,8 @@ class Footprints:
 def footprints(store: Store, rows: Ints) -> Footprints:
     """Place these rows. Those without a georeference are passed over."""
     field = next((field for field in store.fields.values() if is_picture(field)), None)
+    boxes: Floats
+    crs: Ints
     if field is None or not all(name in store for name in _COLUMNS):
         rows, boxes, crs = rows[:0], np.empty((0, 4)), np.empty(0, np.int32)
         systems: dict[int, Any] = {}
@@ -91,7 +93,7 @@ def _boxes(store: Store, rows: Ints, sizes: Ints, coarsest: float) -> Floats:
         # Chips that only come near each other can still hold the same pixel of a coarser band.
         beyond = np.where(step >= 1, np.maximum(coarsest - step, 0), 0) / 2
         # Edges that meet do not overlap, however their coordinates were rounded.
-        boxes[:, 2 + axis] = np.abs(half) + beyond - np.abs(step) * 1e-3
+        boxes[:, 2 + axis] = np.abs(half) + beyond - np.abs(step) * 1e-6
     return boxes
 
 

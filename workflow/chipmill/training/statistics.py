@@ -96,8 +96,8 @@ def stats(
     store = refreshed(store)
     split = split or ("train" if "split" in store else "all")
     rows, specs = split_rows(store, split), _measurable(store, fields)
-    about = {"split": split, "split_id": None if split == "all" else store.split_id}
-    about |= {"rows": len(rows), "count_nodata": count_nodata}
+    about: dict[str, Any] = {"split": split, "rows": len(rows), "count_nodata": count_nodata}
+    about["split_id"] = None if split == "all" else store.split_id
     with progress.phase("Measuring", len(rows) * len(specs)) as advance:
         entries = [about | _measure(store, f, rows, scaled, count_nodata, advance) for f in specs]
     for entry in entries if save else ():

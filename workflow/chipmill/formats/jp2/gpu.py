@@ -37,8 +37,9 @@ class Decoder:
         # Left to itself, it would hand what the GPU refuses to a CPU decoder, in silence.
         kind = codec.BackendKind.CPU_ONLY if on_cpu else codec.BackendKind.GPU_ONLY
         device = codec.NVIMGCODEC_DEVICE_CPU_ONLY if on_cpu else codec.NVIMGCODEC_DEVICE_CURRENT
+        helpers = max(1, threads - 1)  # beside the calling thread
         self._decoder = codec.Decoder(
-            device_id=device, max_num_cpu_threads=threads, backends=[codec.Backend(kind)]
+            device_id=device, max_num_cpu_threads=helpers, backends=[codec.Backend(kind)]
         )
         # The defaults would give 8-bit RGB.
         self._params = codec.DecodeParams(
@@ -49,6 +50,7 @@ class Decoder:
         """Return a (height, width, 1) image for each codestream, or None if it is refused.
 
         An image owns its memory, which is ready once the default stream has been waited for.
+        Main headers must be sound, as those that GDAL has opened are: a cut one can crash it.
         """
         files = [_as_file(codestream) for codestream in codestreams]
         try:
