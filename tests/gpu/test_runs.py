@@ -17,6 +17,7 @@ DEVICES = [
 ]
 
 # Each is run at the start of every worker, to stand in for a faulty card or library.
+IN_WORKERS = "import sys\nif '--multiprocessing-fork' in sys.orig_argv: import fault"
 FAULTS = {
     "decode": """
 from chipmill.chips import device
@@ -51,7 +52,7 @@ def job(tmp_path):
 def command(folder, *args, fault=None, **variables):
     if fault:
         (folder / "fault.py").write_text(FAULTS[fault])
-        variables["DASK_DISTRIBUTED__WORKER__PRELOAD"] = "['fault']"
+        (folder / "sitecustomize.py").write_text(IN_WORKERS)
     words = [sys.executable, "-m", "chipmill", *map(str, args)]
     env = environment(folder, **variables)
     return subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True)

@@ -54,4 +54,5 @@ def test_the_kernels_compile_to_ptx_and_machine_code(major):
 
 def test_the_kernel_tests_pass_in_the_simulator_without_the_products_libraries():
     args = "-q", "-m", "gpu", Path(__file__).with_name("test_kernels.py")
-    assert " passed" in python(WITHOUT_THE_PRODUCTS_LIBRARIES, *args, NUMBA_ENABLE_CUDASIM="1")
+    variables = {"NUMBA_ENABLE_CUDASIM": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert " passed" in python(WITHOUT_THE_PRODUCTS_LIBRARIES, *args, **variables)

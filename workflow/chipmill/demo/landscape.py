@@ -131,7 +131,7 @@ def _strokes(paths: list[tuple[Array, Floats | float]]) -> Floats:
 def _farmland(rng: np.random.Generator, zoning: Zoning) -> Landscape:
     numbers, spectra, covers = draw_parcels(rng, zoning)
     # Bending the finished plan turns straight cuts into boundaries that follow the ground.
-    straight = np.indices(numbers.shape, np.float32, sparse=True)
+    straight: tuple[Floats, ...] = np.indices(numbers.shape, np.float32, sparse=True)
     rows, cols = (_bend(rng, line, numbers.shape, axis) for axis, line in enumerate(straight))
     numbers = numbers[rows, cols].astype(np.intp)
     reflectance = np.stack([shrink(band[numbers], DETAIL) for band in spectra.T])

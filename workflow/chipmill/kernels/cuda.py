@@ -27,7 +27,7 @@ _SLOTS = 1024
 _FREE = -1
 
 
-@cuda.jit(device=True)
+@cuda.jit(device=True, inline="always")
 def _add(keys: Ints, sums: Ints, counts: Ints, value: int, amount: int) -> None:
     slot = value & (_SLOTS - 1)
     owner = keys[slot]
