@@ -30,6 +30,11 @@ def where(request):
             yield {"client": client, "backend": "cuda"}
 
 
+@pytest.fixture
+def simulated(request):
+    return request.node.callspec.params["where"] == "simulator"
+
+
 def same(found, expected):
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
     np.testing.assert_array_equal(found, expected)
@@ -84,7 +89,9 @@ def test_any_job_equals_the_reference(tmp_path, extract, seed):
 
 
 @pytest.mark.parametrize("kind", ["safe", "flat"])
-def test_chips_across_block_borders_in_mixed_resolutions(tmp_path, extract, where, reads, kind):
+def test_chips_across_block_borders_in_mixed_resolutions(
+    tmp_path, extract, where, simulated, reads, kind
+):
     bands = ["B8A", "B04", "B09"]
     tile = random_tile(1, (1302, 1320), bands, offset=-1000)
     tile.write_safe(tmp_path / "scenes") if kind == "safe" else tile.write_flat(tmp_path / "scenes")
@@ -92,6 +99,8 @@ def test_chips_across_block_borders_in_mixed_resolutions(tmp_path, extract, wher
     x, y = (v.reshape(-1) for v in np.meshgrid(WEST + borders, NORTH - borders))
     raw = reference.cut(tile, bands, x, y, 16)
     same(extract(x, y, bands=bands, scale="raw", offset=-1000)["tensors"][:], raw)
+    if simulated:  # it would take minutes to count a million pixels
+        return
     reads.clear()
     found = extract(x, y, bands=bands, offset=-1000)["tensors"][:]
     same(found, reference.scale(raw, -1000, reference.thresholds([tile], bands)))
@@ -211,7 +220,9 @@ def test_pixel_sizes_must_agree_unless_allowed(tmp_path, extract):
     assert store["tensors"][:, 0, 0, 0].tolist() == [25, 25]
 
 
-def test_many_shards_and_runs_of_seq_keep_every_row_in_place(tmp_path, extract):
+def test_many_shards_and_runs_of_seq_keep_every_row_in_place(tmp_path, extract, simulated):
+    if simulated:
+        pytest.skip("five million pixels are too many for the simulator")
     tiles, _ = two_tiles(tmp_path)
     x, y = np.concatenate([tile.points(70_000) for tile in tiles], axis=1)
     seq = np.random.default_rng(0).permutation(len(x)) + 1
