@@ -13,12 +13,13 @@ from benchmarks.tiles import Recipe
 
 _WHOLE_SIDE = 10_980
 _WARM_UP_SIDE = 256
+_ON_CPUS = [name for name, case in CASES.items() if case.backend == "cpu"]
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
+    add("--cases", nargs="+", choices=CASES, default=_ON_CPUS, help="default: all but gpu")
     add("--work", type=Path, default=Path("out/benchmarks"), help="tiles are kept here; 30 GB")
     add("--scene", type=Path, help="a real scene's folder to mirror; default: a synthetic one")
     add("--cloudy-scl", type=Path, help="a real SCL for the cloudy case; default: a synthetic one")

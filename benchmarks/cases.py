@@ -24,6 +24,7 @@ class Case:
     points: int  # in all
     scale: str = "percentile"
     size: int = 16
+    backend: str = "cpu"
     baselines: tuple[str, ...] = ()  # the bar is set against the first
     speedup: float | None = None  # the bar
     cached_speedup: float | None = None  # the bar for a rerun with another factor
@@ -70,6 +71,15 @@ CASES = {
         baselines=("windows",),
         speedup=2.5,
     ),
+    "gpu": Case(
+        title="2 clear JP2 tiles, `--backend cuda`",
+        kind="clear",
+        tiles=2,
+        points=80_000,
+        backend="cuda",
+        baselines=("notebook",),
+        speedup=1,
+    ),
     "scale-tenth": _scale(171_072),
     "scale-half": _scale(855_358),
     "scale": _scale(1_710_715),
@@ -81,7 +91,7 @@ CASES = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
-    program: str  # "chipmill", "cached", or a baseline's name
+    program: str  # "chipmill", "cached", "cpu", or a baseline's name
     measure: Measure
     points: int
     files: int = 0
@@ -100,7 +110,7 @@ def run_case(
     _read_through([table, *tiles.rglob("*.*")])
 
     command = [sys.executable, "-m", "chipmill", "run", "--points", table, "--scenes", tiles]
-    command += ["--backend", "cpu", "--scale", case.scale, "--size", case.size]
+    command += ["--backend", case.backend, "--scale", case.scale, "--size", case.size]
     command += ["--cache", out / "cache"] if case.cached_speedup else []
     store = out / "chips.zarr"
     measured = measure([*command, "-o", store])
@@ -114,6 +124,10 @@ def run_case(
         measured = measure([*command, "--factor", 2, "-o", out / "again.zarr"])
         checks.check_rescaled(out / "again.zarr", store, [1, 2 / 3, 2 / 3, 2 / 3])
         yield Result(program="cached", measure=measured, points=points)
+    if case.backend != "cpu":
+        measured = measure([*command, "--backend", "cpu", "-o", out / "cpu.zarr"])
+        checks.check_equal(store, out / "cpu.zarr")
+        yield Result(program="cpu", measure=measured, points=points)
 
     for name in case.baselines + (RIVALS if rivals and case.baselines else ()):
         python = rivals if name in RIVALS else sys.executable

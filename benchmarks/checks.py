@@ -24,6 +24,10 @@ def check_same(store: Path, baseline: Path) -> int:
     return len(tensors)
 
 
+def check_equal(store: Path, other: Path) -> None:
+    _require(*(chipmill.open_store(path)["tensors"][:] for path in (store, other)), other.name)
+
+
 def check_rescaled(store: Path, first: Path, ratios: list[float]) -> None:
     """Require the first store's raw values, under thresholds changed by each band's ratio."""
     seq = np.arange(len(chipmill.open_store(first)))

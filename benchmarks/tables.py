@@ -18,6 +18,7 @@ Results = dict[str, dict[str, list[Result]]]  # by case and program, a result fo
 _MOST_BYTES = 10**9
 _PROGRAMS = {
     "cached": "chipmill, cached",
+    "cpu": "chipmill, `--backend cpu`",
     "decode": "Bare GDAL decode",
     "notebook": "The notebook's method",
     "windows": "rasterio windows",

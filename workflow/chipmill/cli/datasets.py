@@ -24,7 +24,7 @@ def register(app: typer.Typer) -> None:
 def import_dataset(
     kind: Annotated[str, typer.Argument(help="bigearthnet, imagefolder, pairs, spacenet or npz.")],
     sources: Annotated[list[str], typer.Argument(help="Folders, files or quoted globs.")],
-    out: Annotated[str, typer.Option("--out", "--output", "-o", help="The store to write.")],
+    out: Annotated[str, typer.Option("--out", "-o", help="The store to write.")],
     resize: Annotated[
         str | None, typer.Option(help="imagefolder, pairs: one size, as SIDE or HEIGHTxWIDTH.")
     ] = None,

@@ -17,7 +17,7 @@ from chipmill.training.draws import whole_number
 from chipmill.training.images import Meaning
 
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-_BIGEARTHNET = {
+BIGEARTHNET = {
     "B02": (429.9430203, 572.41639287),
     "B03": (614.21682446, 582.87945694),
     "B04": (590.23569706, 675.88746967),
@@ -155,17 +155,17 @@ def _imagenet(name: str, meaning: Meaning) -> tuple[Floats, Floats, Floats]:
 
 def _bigearthnet(name: str, meaning: Meaning) -> tuple[Floats, Floats, Floats]:
     bands = [channel.name for channel in meaning.channels]
-    if unknown := [band for band in bands if band not in _BIGEARTHNET]:
+    if unknown := [band for band in bands if band not in BIGEARTHNET]:
         raise InputError(
             f"Normalize: the BigEarthNet preset has no band {unknown[0]!r}, which {name} has. "
-            f"It covers {', '.join(_BIGEARTHNET)}."
+            f"It covers {', '.join(BIGEARTHNET)}."
         )
     if meaning.scaled and (meaning.unit == 1).all() and set(bands) - {"VV", "VH"}:
         raise InputError(
             f"Normalize: the BigEarthNet preset is for raw values, but {name} was scaled when it "
             "was cut. Use the store's statistics."
         )
-    mean, std = np.array([_BIGEARTHNET[band] for band in bands]).T
+    mean, std = np.array([BIGEARTHNET[band] for band in bands]).T
     return mean, std, np.ones_like(meaning.unit)
 
 

@@ -1,0 +1,66 @@
+"""Stores that releases wrote must always open. The archives in released/ are never rewritten.
+
+Each holds a store of chips, an imported one, and their pixels as a NumPy reference gave them.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import chipmill
+from chipmill import transforms as T
+from chipmill.store.layout import FORMAT_VERSION
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def folder(request, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("released") / f"v{request.param}.zip", tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def expected(folder):
+    with np.load(folder / "expected.npz") as arrays:
+        return dict(arrays)
+
+
+def test_chips_keep_their_pixels_rows_split_and_statistics(folder, expected):
+    store = chipmill.open_store(folder / "chips.zarr")
+    np.testing.assert_array_equal(store["tensors"][:], expected["tensors"], strict=True)
+    assert " ".join(store.rows.status) == "unused partial ok ok ok uncovered ok"
+    assert list(store.rows.id[1:]) == ["001", "002", "003", "004", "005", "006"]
+    assert store.rows.loc[3, ["epsg", "west", "north"]].tolist() == [32630, 500_080, 5_899_920]
+
+    (batch,) = chipmill.Loader(store, split="train", transforms=T.Normalize())
+    chips = expected["tensors"][batch["seq"]].astype(np.float64)
+    pixels = chips[chips.any(axis=3)]
+    assert len(chips) == 3
+    np.testing.assert_allclose(
+        batch["tensors"], (chips - pixels.mean(axis=0)) / pixels.std(axis=0), atol=1e-4
+    )
+
+
+def test_images_keep_their_shapes_depths_labels_and_split(folder, expected):
+    loader = chipmill.Loader(folder / "images.zarr", transforms=T.Scale())
+    (batch,) = loader
+    for seq, white in enumerate([255, 65535, 255]):
+        image = expected[f"image{seq}"]
+        np.testing.assert_array_equal(loader.store["image"][seq], image, strict=True)
+        np.testing.assert_array_equal(batch["image"][seq], image.astype(np.float32) / white)
+    assert [loader.classes["label"][n] for n in batch["label"]] == ["cat", "dog", "dog"]
+    assert list(loader.store.rows.split) == ["train", "train", "test"]
+
+
+@pytest.mark.parametrize("name", ["chips.zarr", "images.zarr"])
+def test_the_commands_take_it(folder, cli, name):
+    page = folder / "report.html"
+    for command, *flags in (
+        ["verify"],
+        ["inspect"],
+        ["report", "-o", page],
+        ["split", "--replace"],
+    ):
+        done = cli(command, folder / name, *flags)
+        assert done.code == 0, done.err
