@@ -245,3 +245,15 @@ def test_only_blocks_with_a_chip_or_a_mask_pixel_are_decoded(tmp_path, client, r
         chipmill.extract(table, tmp_path / "scenes", tmp_path / f"{scale}.zarr", **options)
         blocks = sorted((window.row, window.col) for name, window in reads if "B04" in name)
         assert blocks == [(0, 0), (0, 1024), *more]
+
+
+def test_a_warning_that_many_scenes_share_is_shown_twice_and_recorded_for_all(
+    tmp_path, client, caplog
+):
+    job = notebook_job(tmp_path, tiles=6, points=2)
+    for file in job.scenes.iterdir():
+        file.rename(file.with_name(file.name.replace("_2019", "_2023")))
+    job.points.write_text(job.points.read_text().replace("_2019", "_2023"))
+    store = chipmill.extract(job.points, None, tmp_path / "out.zarr", client=client)
+    assert caplog.text.count("no metadata states") == 2 and "And 4 more like that" in caplog.text
+    assert sum("no metadata states" in warning for warning in store.run["warnings"]) == 6

@@ -173,3 +173,10 @@ def test_shards_stay_near_256_mib(rows, size, most):
     schema = Schema.plan(rows, (Field(name="tensors", dtype="float32", shape=(size, size, 4)),))
     assert schema.shards <= most
     assert schema.shard_rows * size * size * 16 <= 2**28
+
+
+def test_a_shard_that_is_written_in_pieces_has_its_bytes_and_checksum(tmp_path):
+    tensors = np.random.default_rng(0).random((20, 512, 500, 1), np.float32)
+    store = write_store(tmp_path / "s.zarr", {"tensors": tensors}, shard_rows=20)
+    assert verify(store) > tensors.nbytes
+    np.testing.assert_array_equal(store["tensors"][:], tensors)

@@ -14,6 +14,7 @@ Advance = Callable[[float], None]
 Display = Callable[[str, float], AbstractContextManager[Advance]]
 
 _SECONDS_BETWEEN_LINES = 10
+_FIRST_SHARE = 0.1
 
 
 @contextmanager
@@ -26,7 +27,9 @@ def log_lines(label: str, total: float) -> Iterator[Advance]:
         nonlocal done, last
         done += amount
         now = time.monotonic()
-        if 0 < done < total and (done == amount or now - last >= _SECONDS_BETWEEN_LINES):
+        # Any sooner, the estimate would be of the start-up alone.
+        first = last == start and done >= total * _FIRST_SHARE
+        if 0 < done < total and (first or now - last >= _SECONDS_BETWEEN_LINES):
             last = now
             left = (now - start) * (total - done) / done
             log.info("%s: %.0f%%, about %s left", label, 100 * done / total, duration(left))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any, Self
@@ -12,6 +13,7 @@ from typing import Any, Self
 log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 200
+_SHOWN_OF_A_KIND = 2
 
 
 class Journal(logging.Handler):
@@ -22,6 +24,7 @@ class Journal(logging.Handler):
         self._started = datetime.now(UTC)
         self._seconds: dict[str, float] = {}
         self._warnings: dict[str, None] = {}
+        self._unshown: list[str] = []
         self.stage_seconds: dict[str, dict[str, float]] = {}  # by scene id
         self.merge_seconds: dict[str, float] = {}
 
@@ -40,9 +43,18 @@ class Journal(logging.Handler):
         if self._alone and logging.lastResort:
             logging.lastResort.handle(record)
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            log.warning("%s", message)
+    def warn_of_many(self, messages: Iterable[str]) -> None:
+        """Show a few of each kind, since a whole archive often has one fault. All are recorded."""
+        kinds: dict[str, list[str]] = {}
+        for message in dict.fromkeys(messages):
+            kinds.setdefault(re.sub(r"\S*[\d/]\S*", "", message), []).append(message)
+        for alike in kinds.values():
+            shown = len(alike) if len(alike) <= _SHOWN_OF_A_KIND + 1 else _SHOWN_OF_A_KIND
+            for message in alike[:shown]:
+                log.warning("%s", message)
+            if rest := alike[shown:]:
+                log.warning("And %d more like that, which `chipmill inspect` lists.", len(rest))
+                self._unshown += rest
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -56,5 +68,5 @@ class Journal(logging.Handler):
             "seconds": self._seconds,
             "stage_seconds": self.stage_seconds,
             "merge_seconds": self.merge_seconds,
-            "warnings": list(self._warnings)[:_MOST_WARNINGS],
+            "warnings": [*self._warnings][:_MOST_WARNINGS] + self._unshown,
         }

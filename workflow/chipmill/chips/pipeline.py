@@ -143,11 +143,9 @@ class _Run:
 
     def _cut(self, jobs: Sequence[TileJob]) -> None:
         catalogue, todo = self._shelf.catalogue(), []
+        jobs = [job for job in jobs if job.number not in self._errors]
+        self._journal.warn_of_many(warning for job in jobs for warning in job.scene.warnings)
         for job in jobs:
-            if job.number in self._errors:
-                continue
-            for warning in job.scene.warnings:
-                self._journal.warn_once(warning)
             if self._earlier and (entry := self._earlier.entry_for(job)):
                 self._kept[job.number] = entry
             elif part := find_part(catalogue, job):

@@ -9,6 +9,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from chipmill.errors import InputError, WorkError
 from chipmill.model.arrays import Array
 from chipmill.progress import byte_size
 from chipmill.store.layout import Layout
+
+_PIECE_BYTES = 2**23
 
 
 def unique(folder: Path, stem: str = "") -> Path:
@@ -103,8 +106,19 @@ class ShardFile:
 
     def write(self, values: Array) -> None:
         data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
-        self._file.write(data)
-        self._digest.update(data)
+        if len(data) <= 2 * _PIECE_BYTES:
+            self._file.write(data)
+            self._digest.update(data)
+            return
+        # Copying, hashing and the disk take about as long each, so they go side by side.
+        with ThreadPoolExecutor(2) as pool:
+            jobs = [pool.submit(self._digest.update, data)]
+            for start in range(0, len(data), _PIECE_BYTES):
+                self._file.write(data[start : start + _PIECE_BYTES])
+                if len(jobs) == 1 or jobs[-1].done():
+                    jobs.append(pool.submit(sync, self._path))
+        for job in jobs:
+            job.result()
 
     def seal(self, layout: Layout, shard: int) -> str:
         """End the file as Zarr wants, and return its SHA-256."""
