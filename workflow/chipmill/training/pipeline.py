@@ -25,8 +25,8 @@ from chipmill.training.sources import INPUT, STYLE, Source
 
 Step = Transform | Callable[..., Any]
 
-_GROUP_BYTES = 2**22
-_MOST_GROUPED = 8
+_GROUP_BYTES = 2**24
+_MOST_GROUPED = 16
 _PROBED_ROWS = 4
 
 
