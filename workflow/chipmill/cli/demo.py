@@ -20,7 +20,7 @@ def demo(
         Path, typer.Option("--out", "-o", help="A new or empty folder, or an earlier demo's.")
     ] = Path("chipmill-demo"),
 ) -> None:
-    """Make a small synthetic landscape, cut chips from it, and write their report. Offline."""
+    """Run the whole job on a small synthetic landscape, offline."""
     from chipmill.demo.folder import POINTS, SCENES, write_inputs
 
     out = out.expanduser()

@@ -40,7 +40,7 @@ def register(app: typer.Typer) -> None:
 
 
 def doctor() -> None:
-    """List versions, extras and GPUs, and check that each GPU gives the CPU's bytes.
+    """List versions and GPUs, and check each GPU against the CPU.
 
     Exits 1 if that check fails. A machine without a usable GPU is no failure.
     """

@@ -36,7 +36,7 @@ def report(
         bool, typer.Option("--overwrite", help="Replace a file that is not an earlier report.")
     ] = False,
 ) -> None:
-    """Write one HTML page with a store's map, chips, histograms, thresholds and splits."""
+    """Write one HTML page of a store's map, chips and figures."""
     from chipmill.report.page import write_report
 
     _wrote(
@@ -66,7 +66,7 @@ def preview(
     offset: Offset = "auto",
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a whole scene in true colour, false colour or NDVI, or as its raw bands."""
+    """Write a scene in true or false colour, NDVI or raw bands."""
     from chipmill.report.preview import write_preview
 
     _wrote(
@@ -93,7 +93,7 @@ def spectra(
     offset: Offset = "auto",
     overwrite: Overwrite = False,
 ) -> None:
-    """Tabulate each scene's and band's exact statistics, to choose a percentile and factor."""
+    """Tabulate whole scenes, to choose a percentile and factor."""
     from chipmill.report.spectra import spectral_table
 
     table = spectral_table(
