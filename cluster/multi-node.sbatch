@@ -40,6 +40,9 @@ else
 fi
 
 dask scheduler "${network[@]}" --port 0 --dashboard-address 127.0.0.1:8787 &
+scheduler=$!
+# Without cgroups, Slurm loses track of a process that outlives this script.
+trap 'kill $scheduler 2> /dev/null || true; rm -rf "$private"' EXIT
 chipmill run "$@" --scheduler "$private/scheduler.json" --backend $backend \
     --workers $((per_node * SLURM_JOB_NUM_NODES)) &
 run=$!
@@ -52,6 +55,5 @@ run=$!
 } &
 
 # Slurm sends SIGTERM to every process of the job: outlast chipmill, to pass on its exit code.
-# When this script ends, Slurm ends the scheduler and the workers.
 trap 'wait $run; exit' TERM
 wait $run

@@ -70,6 +70,11 @@ def cancel_mid_run(job, number):
     job.release()
 
 
+def processes_naming(folder):
+    commands = (each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"]))
+    return [command for command in commands if f"{folder}/" in " ".join(command)]
+
+
 def resumed(job):
     return re.search(r"Already cut: [2-5] tiles", job.log())
 
@@ -117,6 +122,7 @@ def test_the_multi_node_script_carries_on_after_scancel(job, local_bytes):
     assert resumed(job)
     assert job.digests() == local_bytes
     assert not list(job.folder.glob(".chipmill-tls-*"))
+    until(lambda: not processes_naming(job.folder), 60, pause=0.5)
 
 
 def test_the_array_and_its_merge_carry_on_after_scancel(job, local_bytes):
