@@ -150,9 +150,7 @@ def _write_geotiffs(folder: Path, product: Product, pixels: dict[str, Array]) ->
             count=1,
             dtype=band.dtype,
             crs=product.crs,
-            transform=rasterio.Affine(
-                grid.pixel_width, 0, grid.west, 0, -grid.pixel_height, grid.north
-            ),
+            transform=rasterio.Affine(*grid.transform),
             nodata=0,
             tiled=True,
             blockxsize=block,

@@ -43,9 +43,7 @@ def write_jp2(
             count=1,
             dtype=pixels.dtype,
             crs=crs,
-            transform=rasterio.Affine(
-                grid.pixel_width, 0, grid.west, 0, -grid.pixel_height, grid.north
-            ),
+            transform=rasterio.Affine(*grid.transform),
             codec="JP2",
             quality=100,
             reversible=True,

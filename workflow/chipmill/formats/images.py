@@ -243,17 +243,10 @@ def _decode_raster(dataset: Any) -> Array:
 
 
 def _grid(dataset: Any) -> Grid | None:
-    width, shear, west, tilt, height, north = dataset.transform[:6]
+    width, shear, _, tilt, height, _ = dataset.transform[:6]
     if not dataset.crs or shear or tilt or not width > 0 > height:
         return None
-    return Grid(
-        west=west,
-        north=north,
-        pixel_width=width,
-        pixel_height=-height,
-        width=dataset.width,
-        height=dataset.height,
-    )
+    return Grid.from_transform(dataset.transform, dataset.shape)
 
 
 @lru_cache(maxsize=256)

@@ -43,7 +43,7 @@ def burn(path: str, image: Header) -> Array:
     ):
         raise ReadError(f"{path}: its polygons lie outside the image. Check its name and its CRS.")
     shapes = [{"type": "Polygon", "coordinates": [r.tolist() for r in rings]} for rings in polygons]
-    transform = Affine(grid.pixel_width, 0, grid.west, 0, -grid.pixel_height, grid.north)
+    transform = Affine(*grid.transform)
     return rasterize(shapes, out=mask, transform=transform)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,25 @@ class Grid:
     pixel_height: float
     width: int
     height: int
+
+    @classmethod
+    def from_transform(cls, transform: Sequence[float], shape: tuple[int, int]) -> Grid:
+        """Take a raster's affine terms, which the caller has found to be north-up."""
+        across, _, west, _, down, north = transform[:6]
+        height, width = shape
+        return cls(
+            west=west,
+            north=north,
+            pixel_width=across,
+            pixel_height=-down,
+            width=width,
+            height=height,
+        )
+
+    @property
+    def transform(self) -> tuple[float, ...]:
+        """The terms of the grid's affine transform, in rasterio's order."""
+        return self.pixel_width, 0, self.west, 0, -self.pixel_height, self.north
 
     @property
     def east(self) -> float:

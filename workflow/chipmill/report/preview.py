@@ -208,9 +208,7 @@ def _write_draft(picture: _Picture, path: Path) -> None:
                 width=grid.width,
                 height=grid.height,
                 crs=picture.scene.crs,
-                transform=rasterio.Affine(
-                    grid.pixel_width, 0, grid.west, 0, -grid.pixel_height, grid.north
-                ),
+                transform=rasterio.Affine(*grid.transform),
                 tiled=True,
                 **picture.profile,
             )

@@ -99,7 +99,7 @@ def _index(dataset: Any, asset: Asset) -> int:
 
 
 def _grid(dataset: Any) -> Grid:
-    width, turn_x, west, turn_y, height, north = terms = tuple(dataset.transform)[:6]
+    width, turn_x, _, turn_y, height, _ = terms = tuple(dataset.transform)[:6]
     if dataset.transform.is_identity or not all(map(math.isfinite, terms)):
         raise InputError(
             "it has no georeference. Keep any .aux.xml or world file beside it, or export it "
@@ -116,14 +116,7 @@ def _grid(dataset: Any) -> Grid:
         raise InputError(f"its grid is rotated. {remedy}")
     if width <= 0 or height >= 0:
         raise InputError(f"its grid is {'south-up' if height >= 0 else 'mirrored'}. {remedy}")
-    return Grid(
-        west=west,
-        north=north,
-        pixel_width=width,
-        pixel_height=-height,
-        width=dataset.width,
-        height=dataset.height,
-    )
+    return Grid.from_transform(dataset.transform, dataset.shape)
 
 
 def _dtype(dataset: Any, index: int) -> str:
