@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import chipmill
-from chipmill.formats.blocks import BlockReader
+from chipmill.rasters.blocks import BlockReader
 from support.tiles import notebook_job, write_csv
 
 
@@ -36,11 +36,11 @@ def extract(tmp_path, where):
 @pytest.fixture
 def reads(monkeypatch):
     """The (file name, window) of each block that is decoded."""
-    seen, read = [], BlockReader.read_bands
+    seen, fetch = [], BlockReader.tile  # which is asked for every block, of any format
 
-    def recording(self, window, *args):
-        seen.append((self._raster.file.location.rpartition("/")[2], window))
-        return read(self, window, *args)
+    def recording(self, window, wanted):
+        seen.append((self.raster.file.location.rpartition("/")[2], window))
+        return fetch(self, window, wanted)
 
-    monkeypatch.setattr(BlockReader, "read_bands", recording)
+    monkeypatch.setattr(BlockReader, "tile", recording)
     return seen

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import rasterio
 
-from chipmill.formats.blocks import CELL, BlockReader
-from chipmill.formats.jp2 import gpu as codec
+from chipmill.model.grid import CELL
+from chipmill.rasters.blocks import BlockReader
+from chipmill.rasters.jp2 import gpu as codec
 from support.blocks import cut, describe, noise, some_cells, windows, write_indexed
 
 

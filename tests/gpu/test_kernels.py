@@ -35,8 +35,8 @@ def test_the_histogram_is_numpys(cuda, kind, nodata):
     in_mask = np.isin(np.arange(256), [4, 5, 6]).astype(np.uint8)
     counts = xp.full(BINS, 2**40, np.int64)
 
-    view = MaskView(rows=rows, cols=cols)
-    cuda.count(xp.asarray(block), nodata, view, xp.asarray(scl), xp.asarray(in_mask), counts)
+    view = MaskView(scl=scl, rows=rows, cols=cols)
+    cuda.count(xp.asarray(block), nodata, view, xp.asarray(in_mask), counts)
 
     values = block[2:, 2:][scl[np.ix_(rows[2:], cols[2:])] != 3]
     expected = np.bincount(np.where(values == nodata, 0, values), minlength=BINS)

@@ -6,7 +6,7 @@ import pytest
 import rasterio
 
 from chipmill.errors import ReadError
-from chipmill.formats.blocks import BlockReader
+from chipmill.rasters.blocks import BlockReader
 from support.blocks import (
     assert_all_exact,
     describe,

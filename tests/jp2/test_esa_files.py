@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import rasterio
 
-from chipmill.formats.blocks import BlockReader
+from chipmill.rasters.blocks import BlockReader
 from support.blocks import assert_exact, describe, some_cells, windows
 
 pytestmark = pytest.mark.usefixtures("always_thin")

@@ -4,8 +4,8 @@ import pytest
 import rasterio
 
 from chipmill.errors import ReadError
-from chipmill.formats import blocks
-from chipmill.formats.blocks import BlockReader, block_shape
+from chipmill.rasters import blocks
+from chipmill.rasters.blocks import BlockReader, block_shape
 from support.blocks import assert_all_exact, assert_exact, describe, no_cells, noise, windows, write
 
 TILED = {"tiled": True, "blockxsize": 64, "blockysize": 48}
@@ -112,5 +112,6 @@ def test_bands_read_together_inflate_each_tile_once(tmp_path, monkeypatch, optio
         imagecodecs, "deflate_decode", lambda data, out: calls.append(1) or inflate(data, out=out)
     )
     with BlockReader(raster) as reader:
-        assert np.array_equal(reader.read_bands(windows(raster)[0], [3, 1]), pixels[[2, 0]])
+        (found,) = blocks.read_together([blocks.Request(reader, windows(raster)[0], [3, 1], None)])
+        assert np.array_equal(found, pixels[[2, 0]])
     assert len(calls) == inflations

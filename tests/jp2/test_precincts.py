@@ -6,8 +6,8 @@ import pytest
 import rasterio
 
 from chipmill.demo.jp2 import write_jp2
-from chipmill.formats.blocks import BlockReader, block_shape
 from chipmill.model.grid import Grid
+from chipmill.rasters.blocks import BlockReader, block_shape
 from support.blocks import (
     LOSSLESS,
     assert_all_exact,

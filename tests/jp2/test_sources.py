@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from chipmill.errors import ReadError
-from chipmill.formats.blocks import CELL, BlockReader
+from chipmill.model.grid import CELL
 from chipmill.model.scene import File
+from chipmill.rasters.blocks import BlockReader
 from support.blocks import (
     assert_all_exact,
     assert_exact,

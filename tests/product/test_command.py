@@ -46,7 +46,7 @@ def test_a_data_frame_gives_the_files_result(job, client):
 
 
 def test_a_dry_run_decodes_and_writes_nothing(job, cli, tmp_path, monkeypatch):
-    monkeypatch.delattr("chipmill.formats.blocks.BlockReader.read")
+    monkeypatch.delattr("chipmill.rasters.blocks.BlockReader.read")
     result = cli("run", "--points", job.points, "-o", "new/o.zarr", "--dry-run")
     assert result.code == 0
     assert "120 covered" in result.out and "491.5 kB" in result.out and "needed" in result.out

@@ -8,8 +8,8 @@ import rasterio
 from rasterio.transform import Affine
 
 from chipmill.errors import ReadError
-from chipmill.formats.files import verify
 from chipmill.model.grid import Grid
+from chipmill.rasters.files import verify
 from chipmill.scenes import find_products, open_scene
 from support.imagery import NORTH, WEST, cut, make_safe, noise, write_flat, write_tif, zipped
 

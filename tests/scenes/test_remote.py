@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from chipmill.errors import InputError, ReadError
-from chipmill.formats import files, remote, s3
 from chipmill.model.scene import File
+from chipmill.rasters import files, remote, s3
 from chipmill.scenes import find_products, open_scene
 from support.imagery import cut, item, noise, write_flat, write_json, write_tif
 from support.server import serve

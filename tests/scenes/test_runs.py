@@ -11,7 +11,7 @@ import rasterio
 
 import chipmill
 from chipmill.errors import InputError, WorkError
-from chipmill.formats import remote
+from chipmill.rasters import remote
 from support.imagery import (
     NORTH,
     WEST,

@@ -120,6 +120,7 @@ class _Job:
         return Options(
             out=Path(config.out or ""),
             cache=config.cache and config.cache.resolve(),
+            decoder=config.decoder,
             overwrite=config.overwrite,
             skip_unreadable=config.skip_unreadable,
             part=config.part,

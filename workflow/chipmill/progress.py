@@ -7,11 +7,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 log = logging.getLogger(__name__)
 
 Advance = Callable[[float], None]
 Display = Callable[[str, float], AbstractContextManager[Advance]]
+
+# For a line that many tasks may log, and that a command should show once.
+ONCE: dict[str, Any] = {"extra": {"once": True}}
 
 _SECONDS_BETWEEN_LINES = 10
 _FIRST_SHARE = 0.1

@@ -97,7 +97,7 @@ class _Contest:
                     "choose",
                     scenes[n].id,
                     score_chips,
-                    (n, scenes[n].scl, self._entry(n)[1], files[n], self._shelf.scratch),
+                    (n, scenes[n].scl, self._entry(n)[1], files[n], self._shelf),
                 )
                 for n in np.roll(todo, -int(share * len(todo))).tolist()
             )

@@ -7,22 +7,23 @@ the next, and decode what the GPU cannot.
 from __future__ import annotations
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import closing
+from itertools import chain
 
 import numpy as np
 
 from chipmill.chips.pieces import Piece
-from chipmill.chips.stream import Sweep, bounded_steps
-from chipmill.formats.blocks import BlockReader
-from chipmill.formats.jp2 import gpu as codec
+from chipmill.chips.stream import Item, Sweep, bounded_steps
 from chipmill.kernels import cuda
 from chipmill.kernels.cuda import DeviceArray, xp
 from chipmill.kernels.shared import BINS
 from chipmill.model.arrays import Array, Ints
 from chipmill.model.scene import Raster
+from chipmill.progress import ONCE
+from chipmill.rasters.blocks import batched, read_together
+from chipmill.rasters.jp2 import gpu as codec
 from chipmill.runtime import worker
 
 log = logging.getLogger(__name__)
@@ -31,33 +32,22 @@ log = logging.getLogger(__name__)
 _BATCH_PIXELS = 2**25
 _BATCH_BLOCKS = 128
 
-
-@dataclass(frozen=True, slots=True)
-class _Item:
-    """One block of one file."""
-
-    file: Raster
-    bands: list[int]
-    piece: Piece
+_Decoded = list[tuple[Item, list[Array]]]
+_Fetched = tuple[list[tuple[Item, bytes]], _Decoded]
 
 
 def sweep_on_gpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
     """Do as `sweep_on_cpu` does."""
-    items = [
-        _Item(file, bands, piece)
-        for file, bands in sweep.files().items()
-        for piece in sweep.pieces[bands[0]]
-    ]
     mask, sink = sweep.mask, sweep.sink
     counts = xp.zeros((len(sweep.rasters), BINS), np.int64)
     if mask:
-        scl, in_mask = xp.asarray(mask.scl), xp.asarray(mask.classes.view(np.uint8))
+        in_mask = xp.asarray(mask.classes.view(np.uint8))
 
     def use(band: int, piece: Piece, block: DeviceArray) -> None:
         nodata = sweep.rasters[band].nodata or 0
         if mask and piece.mask:
             with monitor.stage("histogram"):
-                cuda.count(block, nodata, piece.mask, scl, in_mask, counts[band])
+                cuda.count(block, nodata, piece.mask, in_mask, counts[band])
         if sink and piece.chips:
             chips = sink.chips[band]
             for view in bounded_steps(piece.chips, chips.shape[1]):
@@ -68,12 +58,11 @@ def sweep_on_gpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
                     chips[view.slots] |= found
                     sink.release()
 
-    with ExitStack() as stack:
-        blocks = stack.enter_context(closing(_Feed(sweep, monitor, stack).blocks(items)))
-        for done, (item, bands) in enumerate(blocks, 1):
+    with sweep.items() as items, closing(_Feed(sweep, monitor)) as feed:
+        for item, bands in feed.blocks(items):
             for band, block in zip(item.bands, bands, strict=True):
                 use(band, item.piece, block)
-            monitor.progress(done / len(items))
+            monitor.progress(item.progress)
     return cuda.to_host(counts)
 
 
@@ -88,52 +77,57 @@ def decode_on_gpu(decoder: codec.Decoder, codestreams: Sequence[bytes]) -> list[
 
 
 class _Feed:
-    """Brings blocks to the GPU. Its files and threads end with the stack."""
+    """Brings blocks to the GPU."""
 
-    def __init__(self, sweep: Sweep, monitor: worker.Monitor, stack: ExitStack) -> None:
-        self._sweep, self._monitor = sweep, monitor
-        self._readers = {file: stack.enter_context(BlockReader(file)) for file in sweep.files()}
+    def __init__(self, sweep: Sweep, monitor: worker.Monitor) -> None:
+        self._monitor, self._warned = monitor, False
         self._pool = ThreadPoolExecutor(worker.threads())
-        stack.callback(self._pool.shutdown, cancel_futures=True)
-        self._for_gpu = set(filter(codec.suits, self._readers))
+        suited = filter(codec.suits, sweep.rasters if sweep.decoder == "auto" else ())
+        self._for_gpu = {raster.file for raster in suited}
         self._decoder = None
         if self._for_gpu:
             self._decoder = codec.open_decoder(worker.threads(), on_cpu=cuda.SIMULATED)
-        self._warned = False
+        if self._decoder:
+            log.info("JPEG 2000 decoder: nvImageCodec, for the tiles that it takes", **ONCE)
 
-    def blocks(self, items: list[_Item]) -> Generator[tuple[_Item, list[DeviceArray]], None, None]:
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def blocks(self, items: Iterable[Item]) -> Iterator[tuple[Item, list[DeviceArray]]]:
         """Yield each item with its bands' pixels on the GPU."""
-        current: list[tuple[_Item, Future[bytes | list[Array]]]] = []
-        for batch in (*_batches(items), []):
-            following = [(item, self._pool.submit(self._fetch, item)) for item in batch]
+        current: list[Future[_Fetched]] = []
+        for batch in chain(_batches(items), [[]]):
+            following = [self._pool.submit(self._fetch, some) for some in batched(batch)]
             yield from self._deliver(current)
             current = following
 
-    def _fetch(self, item: _Item) -> bytes | list[Array]:
-        """Return the block's codestream for the GPU to decode, or else its pixels."""
-        if self._decoder and item.file in self._for_gpu:
-            piece = item.piece
-            with self._monitor.stage("decode"):
-                if found := self._readers[item.file].codestream(piece.window, piece.wanted):
-                    return found
-            log.info("JPEG 2000 files that are not laid out as ESA's are decoded on the CPU")
-        return self._read(item)
-
-    def _read(self, item: _Item) -> list[Array]:
-        piece, indexes = item.piece, [self._sweep.rasters[band].index for band in item.bands]
-        with self._monitor.stage("decode"):
-            bands = self._readers[item.file].read_bands(piece.window, indexes, piece.wanted)
-            return [np.ascontiguousarray(pixels, np.uint16) for pixels in bands]
-
-    def _deliver(
-        self, batch: list[tuple[_Item, Future[bytes | list[Array]]]]
-    ) -> Iterator[tuple[_Item, list[DeviceArray]]]:
-        coded: list[tuple[_Item, bytes]] = []
-        for item, future in batch:
-            if isinstance(fetched := future.result(), bytes):
-                coded.append((item, fetched))
+    def _fetch(self, items: list[Item]) -> _Fetched:
+        """Return each block's codestream for the GPU to decode, or else its pixels."""
+        coded, rest = [], []
+        for item in items:
+            found = None
+            if self._decoder and item.reader.raster.file in self._for_gpu:
+                with self._monitor.stage("decode"):
+                    found = item.reader.codestream(item.window, item.wanted)
+            if found:
+                coded.append((item, found))
             else:
-                yield item, self._upload(fetched)
+                rest.append(item)
+        return coded, self._read(rest)
+
+    def _read(self, items: list[Item]) -> _Decoded:
+        with self._monitor.stage("decode"):
+            return [
+                (item, [np.ascontiguousarray(pixels, np.uint16) for pixels in bands])
+                for item, bands in zip(items, read_together(items), strict=True)
+            ]
+
+    def _deliver(self, batch: list[Future[_Fetched]]) -> Iterator[tuple[Item, list[DeviceArray]]]:
+        coded: list[tuple[Item, bytes]] = []
+        for future in batch:
+            codestreams, decoded = future.result()
+            coded += codestreams
+            yield from self._upload(decoded)
         if not (coded and self._decoder):
             return
         with self._monitor.stage("decode"):
@@ -141,18 +135,20 @@ class _Feed:
         refused = []
         for (item, _), block in zip(coded, blocks, strict=True):
             if block is None:
-                self._for_gpu.discard(item.file)
-                refused.append((item, self._pool.submit(self._read, item)))
+                self._for_gpu.discard(item.reader.raster.file)
+                refused.append(item)
             else:
                 yield item, [block] * len(item.bands)
-        for item, again in refused:
-            # If the file is damaged, this raises the error that a CPU run would.
-            yield item, self._upload(again.result())
-            self._warn_of(item.file)
+        # If the file is damaged, this raises the error that a CPU run would.
+        for decoded in self._pool.map(self._read, batched(refused)):
+            yield from self._upload(decoded)
+            self._warn_of(decoded[0][0].reader.raster)
 
-    def _upload(self, bands: list[Array]) -> list[DeviceArray]:
-        with self._monitor.stage("decode"):
-            return [xp.asarray(pixels) for pixels in bands]
+    def _upload(self, decoded: _Decoded) -> Iterator[tuple[Item, list[DeviceArray]]]:
+        for item, bands in decoded:
+            with self._monitor.stage("decode"):
+                uploaded = [xp.asarray(pixels) for pixels in bands]
+            yield item, uploaded
 
     def _warn_of(self, raster: Raster) -> None:
         if not self._warned:
@@ -164,12 +160,12 @@ class _Feed:
             )
 
 
-def _batches(items: list[_Item]) -> Iterator[list[_Item]]:
-    batch: list[_Item] = []
+def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+    batch: list[Item] = []
     pixels = 0
     for item in items:
         batch.append(item)
-        pixels += item.piece.window.height * item.piece.window.width * len(item.bands)
+        pixels += item.window.height * item.window.width * len(item.bands)
         if pixels >= _BATCH_PIXELS or len(batch) == _BATCH_BLOCKS:
             yield batch
             batch, pixels = [], 0

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from chipmill.chips.parts import Part
-from chipmill.chips.stream import in_threads
 from chipmill.chips.thresholds import lookup_table
 from chipmill.errors import WorkError
 from chipmill.kernels import cpu
 from chipmill.model.arrays import Array, Ints
 from chipmill.model.recipe import Recipe
 from chipmill.model.schema import Status
+from chipmill.runtime.threads import in_threads
 from chipmill.runtime.worker import Monitor
 from chipmill.store.reading import Store
 from chipmill.store.staging import Staging

@@ -25,7 +25,7 @@ from chipmill.errors import WorkError
 from chipmill.model.arrays import Array, Ints
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.recipe import Recipe
-from chipmill.model.scene import Raster, Scene
+from chipmill.model.scene import Decoder, Raster, Scene
 from chipmill.store import layout
 from chipmill.store.arrays import FixedArray
 from chipmill.store.layout import Layout
@@ -192,10 +192,18 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class Shelf:
-    """A folder of parts: the cache, or one inside the work folder."""
+    """A folder of parts: the cache, or one inside the work folder.
+
+    It holds one decoder's work, or a run that is meant to check one would reuse the other's.
+    """
 
     folder: Path
     scratch: Path
+    decoder: Decoder
+
+    @classmethod
+    def inside(cls, folder: Path, scratch: Path, decoder: Decoder) -> Shelf:
+        return cls(folder if decoder == "auto" else folder / decoder, scratch, decoder)
 
     def part(self, job: TileJob) -> Part:
         return Part(self.folder / f"{'-'.join(job.name_parts)}.zarr")

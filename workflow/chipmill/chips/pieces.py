@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
-from chipmill.formats.blocks import CELL, block_shape
 from chipmill.kernels import cpu
 from chipmill.kernels.shared import ChipView, MaskView
 from chipmill.model.arrays import Array, Bools, Ints
-from chipmill.model.grid import Grid, Window
+from chipmill.model.grid import CELL, Grid, Window
 from chipmill.model.scene import Raster
+from chipmill.rasters.blocks import windows
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,11 +27,15 @@ class Chips:
     first_row: int = 0
 
 
+class Sliceable(Protocol):
+    def __getitem__(self, place: tuple[slice, slice], /) -> Array: ...
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Mask:
     """The ground whose SCL value is marked in `classes`, a table of 256."""
 
-    scl: Array
+    scl: Sliceable
     grid: Grid
     classes: Bools
 
@@ -57,38 +62,42 @@ def index_maps(grid: Grid, other: Grid) -> tuple[Ints, Ints]:
     return rows, cols
 
 
-def windows(raster: Raster) -> Iterator[Window]:
-    """Yield the raster's blocks, row by row."""
-    (height, width), grid = block_shape(raster), raster.grid
-    for row in range(0, grid.height, height):
-        for col in range(0, grid.width, width):
-            yield Window(
-                row=row,
-                col=col,
-                height=min(height, grid.height - row),
-                width=min(width, grid.width - col),
-            )
-
-
-def needed_pieces(raster: Raster, chips: Chips | None, mask: Mask | None) -> list[Piece]:
-    """List the blocks that hold a pixel of a chip or of the mask."""
+def needed_pieces(raster: Raster, chips: Chips | None, mask: Mask | None) -> Iterator[Piece]:
+    """Yield the blocks that hold a pixel of a chip or of the mask."""
     finder = _ChipFinder(chips, raster.grid) if chips else None
-    maps = index_maps(raster.grid, mask.grid) if mask else None
-    pieces = []
-    for window in windows(raster):
-        wanted = np.zeros((-(-window.height // CELL), -(-window.width // CELL)), bool)
-        under = None
-        if mask and maps:
-            rows = maps[0][window.row : window.row + window.height]
-            cols = maps[1][window.col : window.col + window.width]
-            cpu.mark_mask(mask.scl, rows, cols, mask.classes, CELL, wanted)
-            under = MaskView(rows=rows, cols=cols) if wanted.any() else None
+    for window, under in under_windows(raster, mask):
         view = finder.view(window) if finder else None
+        if not (under or view):
+            continue
+        wanted = np.zeros(window.cells, bool)
+        if mask and under:
+            cpu.mark_mask(under.scl, under.rows, under.cols, mask.classes, CELL, wanted)
+            under = under if wanted.any() else None
         if chips and view:
             cpu.mark_chips(view.rows, view.cols, view.tops, view.lefts, chips.size, CELL, wanted)
         if under or view:
-            pieces.append(Piece(window=window, wanted=wanted, mask=under, chips=view))
-    return pieces
+            yield Piece(window=window, wanted=wanted, mask=under, chips=view)
+
+
+def under_windows(raster: Raster, mask: Mask | None) -> Iterator[tuple[Window, MaskView | None]]:
+    """Yield each of a raster's blocks, with any SCL that lies under it."""
+    maps = index_maps(raster.grid, mask.grid) if mask else None
+    for window in windows(raster):
+        view = None
+        if mask and maps:
+            down, rows = _span(maps[0][window.row :][: window.height])
+            across, cols = _span(maps[1][window.col :][: window.width])
+            if down and across:
+                scl = np.ascontiguousarray(mask.scl[down, across])
+                view = MaskView(scl=scl, rows=rows, cols=cols)
+        yield window, view
+
+
+def _span(indexes: Ints) -> tuple[slice | None, Ints]:
+    """Return the stretch that an index map points into, and the map counted from its start."""
+    if not len(inside := indexes[indexes >= 0]):
+        return None, indexes
+    return slice(int(inside[0]), int(inside[-1]) + 1), np.maximum(indexes - inside[0], -1)
 
 
 class _ChipFinder:
@@ -100,12 +109,14 @@ class _ChipFinder:
 
     def view(self, window: Window) -> ChipView | None:
         chips = self._chips
-        top, bottom = np.searchsorted(self._rows, (window.row, window.row + window.height)).tolist()
-        left, right = np.searchsorted(self._cols, (window.col, window.col + window.width)).tolist()
-        top = max(top, chips.first_row)
         if window.col == 0:
+            top, bottom = _between(self._rows, window.row, window.height)
+            self._down = top, bottom = max(top, chips.first_row), bottom
             self._strip = np.flatnonzero((chips.rows < bottom) & (chips.rows > top - chips.size))
             self._strip_cols = chips.cols[self._strip]
+        if not len(self._strip):
+            return None
+        (top, bottom), (left, right) = self._down, _between(self._cols, window.col, window.width)
         slots = self._strip[(self._strip_cols < right) & (self._strip_cols > left - chips.size)]
         if top >= bottom or left >= right or not len(slots):
             return None
@@ -116,3 +127,7 @@ class _ChipFinder:
             tops=chips.rows[slots] - top,
             lefts=chips.cols[slots] - left,
         )
+
+
+def _between(indexes: Ints, start: int, length: int) -> list[int]:
+    return np.searchsorted(indexes, np.array([start, start + length], indexes.dtype)).tolist()

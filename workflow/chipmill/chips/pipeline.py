@@ -22,6 +22,7 @@ from chipmill.chips.plan import Plan
 from chipmill.chips.task import Receipt, cut_tile
 from chipmill.errors import InputError, WorkError, bullets
 from chipmill.model.fingerprint import fingerprint
+from chipmill.model.scene import Decoder
 from chipmill.progress import counted
 from chipmill.runtime.session import Runtime, Task
 from chipmill.store.build import Build
@@ -42,6 +43,7 @@ class Options:
 
     out: Path
     cache: Path | None = None
+    decoder: Decoder = "auto"
     overwrite: bool = False
     skip_unreadable: bool = False
     part: tuple[int, int] | None = None  # this driver's number from 0, and how many there are
@@ -102,16 +104,17 @@ class _Run:
     ) -> None:
         self._plan, self._options, self._build, self._earlier = plan, options, build, earlier
         self._runtime, self._journal = runtime, journal
-        self._shelf = Shelf(build.work / "parts", build.scratch)
+        self._places = build.work / "parts", build.scratch
         if options.cache:
-            self._shelf = Shelf(options.cache, options.cache / f"tmp-{fingerprint(str(build.out))}")
+            self._places = options.cache, options.cache / f"tmp-{fingerprint(str(build.out))}"
+        self._shelf = Shelf.inside(*self._places, options.decoder)
         # What has become of each scene, by its number.
         self._parts: dict[int, Part] = {}
         self._kept: dict[int, dict[str, Any]] = {}
         self._errors: dict[int, str] = {}
 
     def work(self) -> Store | None:
-        for folder in (self._shelf.folder, self._shelf.scratch):
+        for folder in (*self._places, self._shelf.folder):
             folder.mkdir(parents=bool(self._options.cache), exist_ok=True)
         for scene in self._plan.scenes:
             for fault in scene.unreadable:

@@ -15,16 +15,16 @@ from pathlib import Path
 import numpy as np
 
 from chipmill.chips.parts import PartWriter
-from chipmill.chips.pieces import Chips, Mask, class_table, needed_pieces, windows
+from chipmill.chips.pieces import Chips, Mask, class_table, needed_pieces
 from chipmill.chips.stream import Sweep, sweep_on_cpu
 from chipmill.demo.jp2 import write_jp2
 from chipmill.errors import WorkError
-from chipmill.formats.blocks import CELL, BlockReader
-from chipmill.formats.jp2 import gpu as codec
 from chipmill.model.arrays import Array, Ints
-from chipmill.model.grid import Grid
+from chipmill.model.grid import CELL, Grid
 from chipmill.model.scene import File, Raster
 from chipmill.progress import counted
+from chipmill.rasters.blocks import BlockReader, windows
+from chipmill.rasters.jp2 import gpu as codec
 from chipmill.runtime import gpus, worker
 from chipmill.runtime.session import Runtime
 
@@ -162,11 +162,11 @@ def _check_decoder(scene: _Scene) -> bool:
 
 
 def _histogram(scene: _Scene, sweeper: _Sweeper) -> Array:
-    return sweeper(Sweep.plan([scene.raster], None, scene.mask, None), worker.Monitor())
+    return sweeper(Sweep(rasters=[scene.raster], mask=scene.mask), worker.Monitor())
 
 
 def _chips(folder: Path, scene: _Scene, sweeper: _Sweeper) -> Array:
     shape = 1, len(scene.chips.rows), _SIZE, _SIZE
     sink = PartWriter(Path(tempfile.mkdtemp(dir=folder)), shape).sink
-    sweeper(Sweep.plan([scene.raster], scene.chips, None, sink), worker.Monitor())
+    sweeper(Sweep(rasters=[scene.raster], chips=scene.chips, sink=sink), worker.Monitor())
     return sink.chips.copy()

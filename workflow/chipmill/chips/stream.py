@@ -3,68 +3,71 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 
 from chipmill.chips.parts import ChipSink
-from chipmill.chips.pieces import Chips, Mask, Piece, index_maps, needed_pieces, windows
-from chipmill.formats.blocks import BlockReader, block_shape
+from chipmill.chips.pieces import Chips, Mask, Piece, needed_pieces
 from chipmill.kernels import cpu
 from chipmill.kernels.shared import BINS, ChipView
-from chipmill.model.arrays import Array, Bools, Ints
-from chipmill.model.grid import Window
-from chipmill.model.scene import Raster
+from chipmill.model.arrays import Array, Ints
+from chipmill.model.scene import Decoder, Raster
+from chipmill.rasters.blocks import BlockReader, Request, batched, block_shape, read_together
 from chipmill.runtime import worker
-
-T = TypeVar("T")
-R = TypeVar("R")
+from chipmill.runtime.threads import in_threads
 
 # How much of a part one step may touch before its pages are handed back.
 _STEP_BYTES = 2**24
+
+
+@dataclass(frozen=True, slots=True)
+class Item(Request):
+    """One block of one file. Its bands are read together, as they may be compressed together."""
+
+    bands: list[int]
+    piece: Piece
+    progress: float  # of the whole sweep
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sweep:
     """One pass over some bands, which counts the mask's pixels and fills the sink's chips."""
 
-    rasters: tuple[Raster, ...]
-    pieces: tuple[list[Piece], ...]  # for each raster
-    mask: Mask | None
-    sink: ChipSink | None
+    rasters: Sequence[Raster]
+    chips: Chips | None = None
+    mask: Mask | None = None
+    sink: ChipSink | None = None
+    decoder: Decoder = "auto"
 
-    @classmethod
-    def plan(
-        cls,
-        rasters: Sequence[Raster],
-        chips: Chips | None,
-        mask: Mask | None,
-        sink: ChipSink | None,
-    ) -> Sweep:
-        alike = {(raster.grid, block_shape(raster)): raster for raster in rasters}
-        found = {key: needed_pieces(raster, chips, mask) for key, raster in alike.items()}
-        pieces = tuple(found[raster.grid, block_shape(raster)] for raster in rasters)
-        return cls(rasters=tuple(rasters), pieces=pieces, mask=mask, sink=sink)
-
-    def files(self) -> dict[Raster, list[int]]:
-        """List each file's bands. They are read together, since they may be compressed together."""
-        files: dict[Raster, list[int]] = {}
+    @contextmanager
+    def items(self) -> Iterator[Iterator[Item]]:
+        """Open the files, and give their needed blocks as they are found, ground by ground."""
+        files: dict[Raster, list[int]] = defaultdict(list)
         for band, raster in enumerate(self.rasters):
-            files.setdefault(replace(raster, index=1), []).append(band)
-        return files
+            files[replace(raster, index=1)].append(band)
+        alike = defaultdict(list)
+        with ExitStack() as stack:
+            for file, bands in files.items():
+                reader = stack.enter_context(BlockReader(file, self.decoder))
+                alike[file.grid, block_shape(file)].append((reader, bands))
+            yield self._items(list(alike.values()))
 
-
-def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """Map over the task's share of the cores, dropping what has not begun if one call fails."""
-    pool = ThreadPoolExecutor(worker.threads())
-    try:
-        yield from pool.map(function, items)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    def _items(self, groups: list[list[tuple[BlockReader, list[int]]]]) -> Iterator[Item]:
+        done, total = 0, sum(reader.raster.grid.area for group in groups for reader, _ in group)
+        for group in groups:
+            raster = group[0][0].raster
+            for piece in needed_pieces(raster, self.chips, self.mask):
+                window = piece.window
+                passed = window.row * raster.grid.width + window.height * window.col
+                progress = (done + passed * len(group)) / total
+                for reader, bands in group:
+                    indexes = [self.rasters[band].index for band in bands]
+                    yield Item(reader, window, indexes, piece.wanted, bands, piece, progress)
+            done += raster.grid.area * len(group)
 
 
 def bounded_steps(view: ChipView, size: int) -> Iterator[ChipView]:
@@ -75,25 +78,23 @@ def bounded_steps(view: ChipView, size: int) -> Iterator[ChipView]:
 
 def sweep_on_cpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
     """Decode each needed block once, and return the masked histograms as (band, value)."""
-    counts = np.zeros((len(sweep.rasters), BINS), np.int64)
-    lock = threading.Lock()
-    mask, sink = sweep.mask, sweep.sink
+    mask, sink, shape = sweep.mask, sweep.sink, (len(sweep.rasters), BINS)
+    by_thread: dict[int, Ints] = defaultdict(lambda: np.zeros(shape, np.int64))
 
-    def process(item: tuple[Raster, Piece]) -> None:
-        file, piece = item
-        indexes = [sweep.rasters[band].index for band in files[file]]
-        with monitor.stage("decode"):
-            blocks = readers[file].read_bands(piece.window, indexes, piece.wanted)
-        for band, block in zip(files[file], blocks, strict=True):
-            use(band, piece, block.astype(np.uint16, copy=False))
+    def process(batch: list[Item]) -> float:
+        with closing(read_together(batch)) as decoded:
+            for item in batch:
+                with monitor.stage("decode"):
+                    blocks = next(decoded)
+                for band, block in zip(item.bands, blocks, strict=True):
+                    use(band, item.piece, block.astype(np.uint16, copy=False))
+        return batch[-1].progress
 
     def use(band: int, piece: Piece, block: Array) -> None:
-        if mask and piece.mask:
+        if mask and (under := piece.mask):
             with monitor.stage("histogram"):
-                found = np.zeros(BINS, np.int64)
-                cpu.count(block, mask.scl, piece.mask.rows, piece.mask.cols, mask.classes, found)
-                with lock:
-                    counts[band] += found
+                counts = by_thread[threading.get_ident()][band]
+                cpu.count(block, under.scl, under.rows, under.cols, mask.classes, counts)
         if sink and piece.chips:
             with monitor.stage("gather"):
                 chips = sink.chips[band]
@@ -101,42 +102,7 @@ def sweep_on_cpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
                     cpu.gather(block, v.rows, v.cols, v.slots, v.tops, v.lefts, chips)
                     sink.release()
 
-    files = sweep.files()
-    items = [(file, piece) for file, bands in files.items() for piece in sweep.pieces[bands[0]]]
-    with ExitStack() as stack:
-        readers = {file: stack.enter_context(BlockReader(file)) for file in files}
-        results = stack.enter_context(closing(in_threads(process, items)))
-        for done, _ in enumerate(results, 1):
-            monitor.progress(done / len(items))
-    return counts
-
-
-def read_scl(raster: Raster, chips: Chips | None, monitor: worker.Monitor) -> Array:
-    """Return the SCL at its own resolution: all of it, or only what lies under some chips."""
-    scl = np.zeros((raster.grid.height, raster.grid.width), np.uint8)
-
-    def read(item: tuple[Window, Bools | None]) -> None:
-        window, wanted = item
-        with monitor.stage("decode"):
-            block = reader.read(window, wanted)
-        rows = slice(window.row, window.row + window.height)
-        # A 16-bit file's large values must not wrap into real classes.
-        scl[rows, window.col : window.col + window.width] = np.minimum(block, 255)
-
-    items: list[tuple[Window, Bools | None]]
-    if chips is None:
-        items = [(window, None) for window in windows(raster)]
-    else:
-        items = [(piece.window, piece.wanted) for piece in needed_pieces(raster, chips, None)]
-    with BlockReader(raster) as reader:
-        list(in_threads(read, items))
-    return scl
-
-
-def pixels_in(mask: Mask, chips: Chips) -> Ints:
-    """Count each chip's pixels that lie in a mask."""
-    rows, cols = index_maps(chips.grid, mask.grid)
-    rows[: chips.first_row] = -1
-    out = np.empty(len(chips.rows), np.int32)
-    cpu.tally(mask.scl, rows, cols, chips.rows, chips.cols, chips.size, mask.classes, out)
-    return out
+    with sweep.items() as items, closing(in_threads(process, batched(items))) as results:
+        for progress in results:
+            monitor.progress(progress)
+    return sum(by_thread.values(), np.zeros(shape, np.int64))

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from chipmill.chips.checksums import verifying
 from chipmill.chips.parts import ChipSink, Shelf, TileJob
 from chipmill.chips.pieces import Chips, Mask, class_table
-from chipmill.chips.stream import Sweep, in_threads, pixels_in, read_scl, sweep_on_cpu
+from chipmill.chips.scl import Scl
+from chipmill.chips.stream import Sweep, sweep_on_cpu
 from chipmill.errors import ReadError
-from chipmill.formats import files
 from chipmill.kernels.shared import BINS
 from chipmill.model.arrays import Ints
 from chipmill.model.bands import SCL_CLOUD, SCL_NO_DATA
 from chipmill.model.scene import Raster
+from chipmill.rasters import files
+from chipmill.rasters.blocks import BlockReader
 from chipmill.runtime.worker import Monitor
 from chipmill.store.writing import replacing
 
@@ -52,23 +56,25 @@ def _cut(job: TileJob, shelf: Shelf, backend: str, monitor: Monitor) -> None:
         first_row=1 if recipe.compat else 0,
     )
     arrays = {"seq": job.seq[order], "rows": chips.rows, "cols": chips.cols}
-    with monitor.stage("checksum"):
-        list(in_threads(files.verify, {raster.file for raster in scene.rasters}))
-    mask = None
-    if scene.scl:
-        scl = read_scl(scene.scl, None if recipe.needs_histogram else chips, monitor)
-        cloud = Mask(scl=scl, grid=scene.scl.grid, classes=class_table(SCL_CLOUD))
-        arrays["cloud"] = pixels_in(cloud, chips)
-        if recipe.needs_histogram:
-            mask = Mask(scl=scl, grid=scene.scl.grid, classes=class_table(recipe.mask_classes))
     with shelf.writer(job) as part:
-        sweep = Sweep.plan([band.raster for band in scene.bands], chips, mask, part.sink)
-        if backend == "cuda":
-            from chipmill.chips.device import sweep_on_gpu
+        with verifying(scene.rasters, monitor), ExitStack() as stack:
+            scl = mask = None
+            if scene.scl:
+                scl = Scl(stack.enter_context(BlockReader(scene.scl, shelf.decoder)), monitor)
+            if scl and recipe.needs_histogram:
+                mask = Mask(scl=scl, grid=scl.grid, classes=class_table(recipe.mask_classes))
+            rasters = [band.raster for band in scene.bands]
+            sweep = Sweep(
+                rasters=rasters, chips=chips, mask=mask, sink=part.sink, decoder=shelf.decoder
+            )
+            if backend == "cuda":
+                from chipmill.chips.device import sweep_on_gpu
 
-            counts = sweep_on_gpu(sweep, monitor)
-        else:
-            counts = sweep_on_cpu(sweep, monitor)
+                counts = sweep_on_gpu(sweep, monitor)
+            else:
+                counts = sweep_on_cpu(sweep, monitor)
+            if scl:
+                (arrays["cloud"],) = scl.tally(chips, [class_table(SCL_CLOUD)])
         _check_unchanged(scene.rasters)
         with monitor.stage("write"):
             part.finish(arrays | {"masked": _trim(counts), "sampled": _trim(_sample(part.sink))})
@@ -98,19 +104,16 @@ def _trim(counts: Ints) -> Ints:
     return counts[:, : 1 + np.flatnonzero(counts.any(axis=0)).max(initial=0)]
 
 
-def score_chips(number: int, scl: Raster, chips: Chips, target: Path, scratch: Path) -> Receipt:
+def score_chips(number: int, scl: Raster, chips: Chips, target: Path, shelf: Shelf) -> Receipt:
     """Save how many of each chip's pixels hold data, and how many are cloud, from SCL alone."""
     monitor = Monitor()
     try:
         if not target.exists():
-            files.verify(scl.file)
-            pixels = read_scl(scl, chips, monitor)
+            with verifying([scl], monitor), BlockReader(scl, shelf.decoder) as reader:
+                tables = ~class_table([SCL_NO_DATA]), class_table(SCL_CLOUD)
+                data, cloud = Scl(reader, monitor).tally(chips, tables)
             _check_unchanged((scl,))
-            data, cloud = (
-                pixels_in(Mask(scl=pixels, grid=scl.grid, classes=classes), chips)
-                for classes in (~class_table([SCL_NO_DATA]), class_table(SCL_CLOUD))
-            )
-            with replacing(target, scratch) as path, path.open("wb") as file:
+            with replacing(target, shelf.scratch) as path, path.open("wb") as file:
                 np.savez_compressed(file, data=data, cloud=cloud)
     except ReadError as error:
         return Receipt(number=number, error=str(error))

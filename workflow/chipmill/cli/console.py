@@ -15,7 +15,15 @@ from chipmill import progress
 
 
 class _Lines(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "once", False):
+            if record.getMessage() in self._shown:
+                return
+            self._shown.add(record.getMessage())
         if record.levelno >= logging.WARNING:
             _write(record.getMessage(), "Warning: ", "yellow")
         else:

@@ -82,6 +82,12 @@ def _libraries() -> Iterator[tuple[str, str]]:
     for package in _CORE:
         yield package, _version(package) or "missing; install chipmill again"
     try:
+        from chipmill.rasters.jp2.decoder import describe
+
+        yield "JP2 decoder", describe()
+    except ImportError as error:
+        yield "JP2 decoder", f"does not load ({error}); install numba again"
+    try:
         import rasterio
 
         with rasterio.Env() as environment:

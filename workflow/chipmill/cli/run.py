@@ -57,6 +57,7 @@ def run(
     overwrite: Annotated[Flag, _flag("--overwrite", "Replace the store at OUT.")] = None,
     dry_run: Annotated[Flag, _flag("--dry-run", "Print coverage and size, and stop.")] = None,
     backend: Annotated[Text, _value("KIND", "auto (default), cpu or cuda.")] = None,
+    decoder: Annotated[Text, _value("KIND", "For JP2: auto (default), or openjpeg.")] = None,
     workers: Annotated[Text, _value("N", "Worker processes, which share the cores.")] = None,
     scheduler: Annotated[Text, _value("ADDRESS", "A Dask scheduler, or its file.")] = None,
     part: Annotated[Text, _value("I/N", "Cut share I (from 0); a plain rerun merges.")] = None,

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
 from chipmill.errors import InputError
 from chipmill.progress import byte_size, counted
 
+if TYPE_CHECKING:
+    from chipmill.model.scene import Decoder
+
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 Offset = Annotated[
     str,
     typer.Option(metavar="auto|N", help="What to add to raw values; auto reads the metadata."),
+]
+DecoderName = Annotated[
+    str, typer.Option(metavar="auto|openjpeg", help="What decodes JP2. The pixels are the same.")
 ]
 
 
@@ -64,6 +70,7 @@ def preview(
         ),
     ] = None,
     offset: Offset = "auto",
+    decoder: DecoderName = "auto",
     overwrite: Overwrite = False,
 ) -> None:
     """Write a scene in true or false colour, NDVI or raw bands."""
@@ -78,6 +85,7 @@ def preview(
             values=values,
             max_size=max_size,
             offset=_offset(offset),
+            decoder=_decoder(decoder),
             overwrite=overwrite,
         )
     )
@@ -91,6 +99,7 @@ def spectra(
         str, typer.Option(help="The SCL classes of the mask; 4 is vegetation.")
     ] = "4",
     offset: Offset = "auto",
+    decoder: DecoderName = "auto",
     overwrite: Overwrite = False,
 ) -> None:
     """Tabulate whole scenes, to choose a percentile and factor."""
@@ -102,6 +111,7 @@ def spectra(
         bands=bands,
         mask_classes=[_whole(text, "--mask-classes") for text in mask_classes.split(",")],
         offset=_offset(offset),
+        decoder=_decoder(decoder),
         overwrite=overwrite,
     )
     typer.echo(f"Wrote {out} ({counted(table['scene'].nunique(), 'scene')})")
@@ -109,6 +119,12 @@ def spectra(
 
 def _offset(text: str) -> int | None:
     return None if text == "auto" else _whole(text, "--offset")
+
+
+def _decoder(text: str) -> Decoder:
+    if text not in ("auto", "openjpeg"):
+        raise InputError(f"--decoder: {text!r} is neither auto nor openjpeg.")
+    return cast("Decoder", text)
 
 
 def _whole(text: str, flag: str) -> int:

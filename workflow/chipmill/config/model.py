@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from chipmill.model.bands import INFRARED, RESOLUTIONS, SCL_CLASSES, band_name
 from chipmill.model.recipe import MAX_SIZE, Recipe, Scale
+from chipmill.model.scene import Decoder
 from chipmill.runtime.settings import ClusterSettings
 
 _Factor = Annotated[float, Field(ge=0.001, le=1000)]
@@ -74,6 +75,9 @@ class Config(BaseModel):
     )
     cache: Path | None = Field(
         None, description="Keep raw chips and histograms here, so a rescaling decodes nothing."
+    )
+    decoder: Decoder = Field(
+        "auto", description="What decodes JPEG 2000. `openjpeg` is slow, and gives the same pixels."
     )
     skip_unreadable: bool = Field(
         False, description="Finish even if a scene cannot be read, marking its rows."

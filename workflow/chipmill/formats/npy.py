@@ -16,9 +16,9 @@ from typing import IO
 import numpy as np
 
 from chipmill.errors import InputError
-from chipmill.formats.files import damaged
 from chipmill.model.arrays import Array
 from chipmill.model.scene import File
+from chipmill.rasters.files import damaged
 
 _MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 10_000

@@ -17,9 +17,9 @@ import google_crc32c
 import numpy as np
 
 from chipmill.errors import ReadError
-from chipmill.formats.files import Bytes, open_bytes
 from chipmill.model.arrays import Array
 from chipmill.model.scene import File
+from chipmill.rasters.files import Bytes, open_bytes
 
 # Protocol buffers end here, so no Example is larger.
 MAX_RECORD_BYTES = 2**31 - 1

@@ -8,8 +8,8 @@ from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import fromstring
 
 from chipmill.errors import InputError
-from chipmill.formats.files import damaged, read_small
 from chipmill.model.scene import File
+from chipmill.rasters.files import damaged, read_small
 
 # A product's metadata and its manifest have under 100 kB each.
 MAX_BYTES = 4 * 2**20

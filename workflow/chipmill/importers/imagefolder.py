@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from chipmill.errors import InputError
-from chipmill.formats.images import SUFFIXES
 from chipmill.importers import sources as files
 from chipmill.importers.pictures import ImageRow, plan_pictures, survey_images
 from chipmill.importers.plan import GRID, Options, Plan, RowReader, faults_of
 from chipmill.importers.survey import Survey
 from chipmill.model.schema import Split
+from chipmill.rasters.images import SUFFIXES
 
 log = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from chipmill.errors import InputError, ReadError
-from chipmill.formats.images import MAX_IMAGE_BYTES
 from chipmill.formats.npy import open_array
 from chipmill.importers.plan import Fields, Options, Piece, Plan, file_stamp
 from chipmill.importers.survey import Survey
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.schema import Field
 from chipmill.progress import counted
+from chipmill.rasters.images import MAX_IMAGE_BYTES
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from chipmill.errors import ReadError
-from chipmill.formats.images import Header
 from chipmill.importers.sources import read_json
 from chipmill.model.arrays import Array
+from chipmill.rasters.images import Header
 
 # Clipping a building at a tile's edge can leave one of these, which cover no pixel.
 _WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")

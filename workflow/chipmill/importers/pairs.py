@@ -12,7 +12,6 @@ import numpy as np
 
 from chipmill.errors import InputError
 from chipmill.formats.example import Example
-from chipmill.formats.images import Header
 from chipmill.formats.tfrecord import Record
 from chipmill.importers import sources as files
 from chipmill.importers.pictures import (
@@ -38,6 +37,7 @@ from chipmill.importers.plan import (
 from chipmill.importers.survey import Survey
 from chipmill.model.arrays import Array
 from chipmill.model.schema import Split
+from chipmill.rasters.images import Header
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from math import prod
 import numpy as np
 
 from chipmill.errors import InputError, ReadError
-from chipmill.formats.images import Header, read_header, read_image
 from chipmill.importers.plan import Fault, Fields, Notes, grid_notes
 from chipmill.importers.survey import Survey
 from chipmill.model.arrays import Array
 from chipmill.model.schema import Field
 from chipmill.progress import counted
+from chipmill.rasters.images import Header, read_header, read_image
 
 log = logging.getLogger(__name__)
 

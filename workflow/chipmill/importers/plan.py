@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Protocol
 import pyarrow as pa
 
 from chipmill.errors import ReadError
-from chipmill.formats.files import stamp
-from chipmill.formats.images import Header
 from chipmill.model.arrays import Array
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.scene import File
 from chipmill.model.schema import Field
+from chipmill.rasters.files import stamp
+from chipmill.rasters.images import Header
 
 Fields = Mapping[str, Field]
 Notes = dict[str, Any]

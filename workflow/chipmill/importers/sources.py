@@ -15,13 +15,13 @@ import numpy as np
 
 from chipmill.errors import InputError, ReadError
 from chipmill.formats import tfrecord
-from chipmill.formats.files import damaged, read_small
 from chipmill.importers.plan import Fault
 from chipmill.importers.survey import Survey
 from chipmill.model.arrays import Array
 from chipmill.model.scene import File
 from chipmill.model.schema import Split
 from chipmill.progress import counted
+from chipmill.rasters.files import damaged, read_small
 
 log = logging.getLogger(__name__)
 

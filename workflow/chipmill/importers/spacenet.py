@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from chipmill.errors import InputError
-from chipmill.formats.images import Header
 from chipmill.importers import sources as files
 from chipmill.importers.outlines import burn
 from chipmill.importers.pictures import Headers, ImageRow, plan_pictures, survey_images
@@ -20,6 +19,7 @@ from chipmill.importers.survey import Survey
 from chipmill.model.arrays import Array
 from chipmill.model.schema import Field
 from chipmill.progress import counted
+from chipmill.rasters.images import Header
 
 log = logging.getLogger(__name__)
 

@@ -16,6 +16,7 @@ from numba import carray, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from chipmill.compiling import kernel
 from chipmill.model.arrays import Array, Ints
 
 # A dtype's code is its place here.
@@ -149,7 +150,7 @@ def _offsets(table: int, start: int, step: int, count: int, grid: int, size: int
         offsets[item] = by * (place if grid == size else (2 * place + 1) * size // (2 * grid))
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel
 def _gather(
     targets: Ints,
     windows: Ints,
@@ -273,7 +274,7 @@ def gather(
     )
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def request_pages(addresses: Ints, sizes: Ints) -> None:
     """Ask the system to read all these mapped ranges at once, not one page fault after another."""
     for row in range(len(addresses)):

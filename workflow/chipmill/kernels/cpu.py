@@ -1,4 +1,4 @@
-"""The CPU's kernels. All release the GIL, or a busy worker would miss its heartbeats.
+"""The CPU's kernels.
 
 Arguments are as `kernels.shared` describes. `in_mask` tells, for each of the 256 SCL values,
 whether it is a mask class.
@@ -6,23 +6,29 @@ whether it is a mask class.
 
 from __future__ import annotations
 
-from numba import njit
+import numpy as np
 
+from chipmill.compiling import kernel
 from chipmill.model.arrays import Array, Bools, Ints
-
-kernel = njit(nogil=True, cache=True)
 
 
 @kernel
 def count(block: Array, scl: Array, rows: Ints, cols: Ints, in_mask: Bools, counts: Ints) -> None:
     """Add the block's pixels under the mask to a histogram."""
-    for i in range(block.shape[0]):
+    # Several rows lie on one of the SCL's, and share its list of the columns inside the mask.
+    inside, found, listed = np.empty(len(cols), np.uint32), np.uintp(0), -1
+    for i in range(len(rows)):
         if rows[i] < 0:
             continue
-        classes, pixels = scl[rows[i]], block[i]
-        for j in range(block.shape[1]):
-            if cols[j] >= 0:
-                counts[pixels[j]] += in_mask[classes[cols[j]]]
+        if rows[i] != listed:
+            classes, found, listed = scl[rows[i]], np.uintp(0), rows[i]
+            for j in range(len(cols)):
+                if cols[j] >= 0:
+                    inside[found] = j
+                    found += np.uintp(in_mask[classes[cols[j]]])
+        pixels = block[i]
+        for k in range(found):
+            counts[pixels[inside[k]]] += 1
 
 
 @kernel
@@ -43,7 +49,7 @@ def gather(
 def mark_mask(scl: Array, rows: Ints, cols: Ints, in_mask: Bools, cell: int, wanted: Bools) -> None:
     """Mark the block's cells that hold a mask pixel."""
     for i in range(len(rows)):
-        if rows[i] < 0:
+        if rows[i] < 0 or (i % cell and rows[i] == rows[i - 1]):
             continue
         classes, marks = scl[rows[i]], wanted[i // cell]
         for c in range(len(marks)):
@@ -70,18 +76,24 @@ def mark_chips(
 
 @kernel
 def tally(
-    scl: Array, rows: Ints, cols: Ints, tops: Ints, lefts: Ints, size: int, among: Bools, out: Ints
+    scl: Array,
+    rows: Ints,
+    cols: Ints,
+    slots: Ints,
+    tops: Ints,
+    lefts: Ints,
+    size: int,
+    among: Bools,
+    totals: Ints,
 ) -> None:
-    """Count each chip's pixels whose SCL value is `among` some; the maps span the whole scene."""
-    for k in range(len(tops)):
+    """Add to each chip's total its pixels in this block of SCL whose value is `among` some."""
+    for k in range(len(slots)):
         total = 0
         for i in range(max(tops[k], 0), min(tops[k] + size, len(rows))):
-            if rows[i] >= 0:
-                classes = scl[rows[i]]
-                for j in range(max(lefts[k], 0), min(lefts[k] + size, len(cols))):
-                    if cols[j] >= 0:
-                        total += among[classes[cols[j]]]
-        out[k] = total
+            classes = scl[rows[i]]
+            for j in range(max(lefts[k], 0), min(lefts[k] + size, len(cols))):
+                total += among[classes[cols[j]]]
+        totals[slots[k]] += total
 
 
 @kernel

@@ -106,13 +106,12 @@ def count(
     block: DeviceArray,
     nodata: int,
     view: MaskView,
-    scl: DeviceArray,
     in_mask: DeviceArray,
     counts: DeviceArray,
 ) -> None:
     """Add the block's pixels under the mask to an int64 histogram, with `nodata` as 0."""
     rows, cols = _indexes(view.rows, view.cols)
-    count_kernel[_GRID](block, nodata, scl, rows, cols, in_mask, counts)
+    count_kernel[_GRID](block, nodata, xp.asarray(view.scl), rows, cols, in_mask, counts)
     wait()
 
 

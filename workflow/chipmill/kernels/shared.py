@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from chipmill.model.arrays import Ints
+from chipmill.model.arrays import Array, Ints
 
 BINS = 2**16
 
@@ -17,6 +17,7 @@ BINS = 2**16
 class MaskView:
     """The SCL row under each row of a block, and likewise for columns; -1 is off the SCL."""
 
+    scl: Array  # just the part that lies under the block
     rows: Ints
     cols: Ints
 

@@ -9,6 +9,9 @@ import numpy as np
 
 from chipmill.model.arrays import Bools, Floats, Ints
 
+# A reader is told which squares of this many pixels it must get right.
+CELL = 16
+
 # Origins further out than this are off every grid, and still fit 32 bits with a chip added.
 _FAR = 2**30
 
@@ -21,6 +24,11 @@ class Window:
     col: int
     height: int
     width: int
+
+    @property
+    def cells(self) -> tuple[int, int]:
+        """How many cells cover it down and across, from its corner."""
+        return -(-self.height // CELL), -(-self.width // CELL)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,6 +68,17 @@ class Grid:
     @property
     def south(self) -> float:
         return self.north - self.height * self.pixel_height
+
+    @property
+    def area(self) -> int:
+        """The number of pixels."""
+        return self.width * self.height
+
+    def block(self, row: int, col: int, shape: tuple[int, int]) -> Window:
+        """Return one of the blocks of some shape that tile the grid, clipped at its edge."""
+        top, left = row * shape[0], col * shape[1]
+        height, width = min(shape[0], self.height - top), min(shape[1], self.width - left)
+        return Window(row=top, col=left, height=height, width=width)
 
     def contains(self, x: Floats, y: Floats) -> Bools:
         """Tell which points lie in a pixel; the west and north edges belong to the grid."""

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Literal
 
 from chipmill.model.grid import Grid
+
+# What decodes JPEG 2000 on the CPU. `auto` is our own decoder, wherever it covers the file.
+Decoder = Literal["auto", "openjpeg"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

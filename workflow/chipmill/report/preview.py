@@ -16,17 +16,17 @@ from typing import Any
 import numpy as np
 
 from chipmill import progress
-from chipmill.chips.pieces import index_maps, windows
-from chipmill.chips.stream import in_threads
+from chipmill.chips.pieces import index_maps
 from chipmill.errors import InputError, ReadError, WorkError
-from chipmill.formats import files
-from chipmill.formats.blocks import BlockReader
 from chipmill.model.arrays import Array, Floats
 from chipmill.model.grid import Grid
-from chipmill.model.scene import Band, Raster, Scene
+from chipmill.model.scene import Band, Decoder, Scene
+from chipmill.rasters import files
+from chipmill.rasters.blocks import BlockReader, windows
 from chipmill.report.inputs import DEFAULT_BANDS, band_names, open_scenes
 from chipmill.report.output import output_file
 from chipmill.runtime import worker
+from chipmill.runtime.threads import in_threads
 from chipmill.scenes import find_products
 from chipmill.store.colour import COMPOSITES, tone
 from chipmill.store.writing import check_space, disk_errors, replacing
@@ -103,6 +103,7 @@ def write_preview(
     values: bool = False,
     max_size: int | None = None,
     offset: int | None = None,
+    decoder: Decoder = "auto",
     overwrite: bool = False,
 ) -> Path:
     """Write one scene as a `.tif` (cloud-optimised) or `.png`, and return its path.
@@ -134,7 +135,7 @@ def write_preview(
         replacing(target, Path(scratch)) as finished,
     ):
         draft = Path(scratch, "draft.tif")
-        _write_draft(picture, draft)
+        _write_draft(picture, draft, decoder)
         _convert(picture, draft, finished, png=png)
     return target
 
@@ -192,14 +193,14 @@ def _gdal(target: Path) -> Iterator[None]:
         raise WorkError(f"Could not write {target}: {reason}. Check the free space.") from error
 
 
-def _write_draft(picture: _Picture, path: Path) -> None:
+def _write_draft(picture: _Picture, path: Path, decoder: Decoder) -> None:
     """Write a plain GeoTIFF, since GDAL makes a COG or a PNG only by copying."""
     import rasterio
 
     grid, bands = picture.grid, picture.scene.bands
     with ExitStack() as stack:
         advance = stack.enter_context(progress.phase("Reading the scene", grid.height))
-        readers = [stack.enter_context(BlockReader(band.raster)) for band in bands]
+        readers = [stack.enter_context(BlockReader(band.raster, decoder)) for band in bands]
         draft = stack.enter_context(
             rasterio.open(
                 path,
@@ -218,14 +219,15 @@ def _write_draft(picture: _Picture, path: Path) -> None:
             draft.descriptions = [band.name for band in bands]
             draft.scales = [1 / band.quantification for band in bands]
             draft.offsets = [band.offset / band.quantification for band in bands]
-        strips = [_strips(r, band.raster, grid) for r, band in zip(readers, bands, strict=True)]
+        strips = [_strips(reader, grid) for reader in readers]
         for top, *raw in zip(range(0, grid.height, _STRIP), *strips, strict=True):
             draft.write(picture.render(raw), window=((top, top + len(raw[0])), (0, grid.width)))
             advance(len(raw[0]))
 
 
-def _strips(reader: BlockReader, raster: Raster, grid: Grid) -> Iterator[Array]:
+def _strips(reader: BlockReader, grid: Grid) -> Iterator[Array]:
     """Yield a band on the output's grid, holding one row of its blocks at a time."""
+    raster = reader.raster
     rows, cols = index_maps(grid, raster.grid)
     shelves = [list(blocks) for _, blocks in groupby(windows(raster), lambda window: window.row)]
     shelf_rows = shelves[0][0].height

@@ -6,29 +6,31 @@ import logging
 import math
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chipmill.chips.pieces import Mask, class_table, index_maps, windows
-from chipmill.chips.stream import in_threads, read_scl
+from chipmill.chips.checksums import verifying
+from chipmill.chips.pieces import Mask, class_table, under_windows
+from chipmill.chips.scl import Scl
 from chipmill.chips.thresholds import Histogram
 from chipmill.errors import InputError, ReadError, bullets
-from chipmill.formats import files
-from chipmill.formats.blocks import BlockReader
 from chipmill.kernels import cpu
-from chipmill.kernels.shared import BINS
+from chipmill.kernels.shared import BINS, MaskView
 from chipmill.model.arrays import Ints
 from chipmill.model.bands import SCL_CLASSES
 from chipmill.model.grid import Window
-from chipmill.model.scene import Raster, Scene
+from chipmill.model.scene import Decoder, Raster, Scene
 from chipmill.progress import counted
+from chipmill.rasters.blocks import BlockReader
 from chipmill.report.cells import write_csv
 from chipmill.report.inputs import DEFAULT_BANDS, band_names, open_scenes
 from chipmill.report.output import output_file
 from chipmill.runtime.session import Runtime, Task
 from chipmill.runtime.settings import ClusterSettings
+from chipmill.runtime.threads import in_threads
 from chipmill.runtime.worker import Monitor
 from chipmill.scenes import find_products
 from chipmill.store.writing import disk_errors, replacing
@@ -54,6 +56,7 @@ def spectral_table(
     bands: str | Sequence[str] = DEFAULT_BANDS,
     mask_classes: Sequence[int] = (4,),
     offset: int | None = None,
+    decoder: Decoder = "auto",
     overwrite: bool = False,
     client: Any = None,
 ) -> pd.DataFrame:
@@ -75,7 +78,7 @@ def spectral_table(
     for scene in readable:
         if scene.scl is None:
             log.warning("%s gets no rows for the mask: %s.", scene.id, scene.no_scl_reason)
-    results = _measure_all(readable, tuple(mask_classes), client)
+    results = _measure_all(readable, tuple(mask_classes), decoder, client)
     failures += sorted(result for result in results if isinstance(result, str))
     found = sorted((r for r in results if isinstance(r, list)), key=lambda rows: str(rows[0][0]))
     rows = [row for rows in found for row in rows]
@@ -90,11 +93,11 @@ def spectral_table(
 
 
 def _measure_all(
-    scenes: list[Scene], classes: tuple[int, ...], client: Any
+    scenes: list[Scene], classes: tuple[int, ...], decoder: Decoder, client: Any
 ) -> list[list[Row] | str]:
     sizes = [sum(r.grid.width * r.grid.height for r in scene.rasters) for scene in scenes]
     tasks = [
-        Task("spectra", scene.id, _measure, (scene, classes), size)
+        Task("spectra", scene.id, _measure, (scene, classes, decoder), size)
         for scene, size in zip(scenes, sizes, strict=True)
     ]
     light = client is None and sum(sizes) < _LIGHT_PIXELS
@@ -107,44 +110,41 @@ def _measure_all(
         return list(runtime.run("Counting pixels", tasks, total=sum(sizes), light=light))
 
 
-def _measure(scene: Scene, classes: tuple[int, ...]) -> list[Row] | str:
+def _measure(scene: Scene, classes: tuple[int, ...], decoder: Decoder) -> list[Row] | str:
     """Return a scene's rows, or why it cannot be read."""
     monitor, mask = Monitor(), None
     date = scene.acquired.date().isoformat() if scene.acquired else None
     rows: list[Row] = []
     try:
-        list(in_threads(files.verify, {raster.file for raster in scene.rasters}))
-        if scene.scl:
-            scl = read_scl(scene.scl, None, monitor)
-            mask = Mask(scl=scl, grid=scene.scl.grid, classes=class_table(classes))
-        for done, band in enumerate(scene.bands, 1):
-            for over, counts in zip(("valid", "mask"), _count(band.raster, mask), strict=False):
-                histogram = Histogram.of_band(counts, band.offset)
-                rows.append((scene.id, date, band.name, band.offset, over, *_describe(histogram)))
-            monitor.progress(done / len(scene.bands))
+        with verifying(scene.rasters, monitor), ExitStack() as stack:
+            if scene.scl:
+                scl = Scl(stack.enter_context(BlockReader(scene.scl, decoder)), monitor)
+                mask = Mask(scl=scl, grid=scl.grid, classes=class_table(classes))
+            for done, band in enumerate(scene.bands, 1):
+                counted_over = _count(band.raster, mask, decoder)
+                for over, counts in zip(("valid", "mask"), counted_over, strict=False):
+                    figures = _describe(Histogram.of_band(counts, band.offset))
+                    rows.append((scene.id, date, band.name, band.offset, over, *figures))
+                monitor.progress(done / len(scene.bands))
     except ReadError as error:
         return str(error)
     return rows
 
 
-def _count(raster: Raster, mask: Mask | None) -> Ints:
+def _count(raster: Raster, mask: Mask | None, decoder: Decoder) -> Ints:
     """Histogram all of a raster, and the part under any mask, decoding each block once."""
-    maps = index_maps(raster.grid, mask.grid) if mask else None
 
-    def count(window: Window) -> Ints:
+    def count(item: tuple[Window, MaskView | None]) -> Ints:
+        window, under = item
         block = reader.read(window).astype(np.uint16, copy=False)
         counts = np.zeros((2 if mask else 1, BINS), np.int64)
         counts[0] = np.bincount(block.reshape(-1), minlength=BINS)
-        if mask and maps:
-            rows, cols = (
-                maps[0][window.row :][: window.height],
-                maps[1][window.col :][: window.width],
-            )
-            cpu.count(block, mask.scl, rows, cols, mask.classes, counts[1])
+        if mask and under:
+            cpu.count(block, under.scl, under.rows, under.cols, mask.classes, counts[1])
         return counts
 
-    with BlockReader(raster) as reader:
-        return np.asarray(sum(in_threads(count, windows(raster))))
+    with BlockReader(raster, decoder) as reader:
+        return np.asarray(sum(in_threads(count, under_windows(raster, mask))))
 
 
 def _describe(histogram: Histogram) -> Row:

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from chipmill.errors import ChipmillError, InputError
-from chipmill.formats.files import open_bytes, read_small
 from chipmill.model.scene import File
+from chipmill.rasters.files import open_bytes, read_small
 from chipmill.scenes.items import item_product, linked
 from chipmill.scenes.layouts import Report
 from chipmill.scenes.product import Product

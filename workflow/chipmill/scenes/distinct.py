@@ -10,8 +10,8 @@ from functools import cache
 from pathlib import PurePosixPath
 
 from chipmill.errors import ChipmillError
-from chipmill.formats.files import open_bytes
 from chipmill.model.scene import File
+from chipmill.rasters.files import open_bytes
 from chipmill.scenes import names
 from chipmill.scenes.product import Product
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-import struct
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from chipmill.errors import InputError
-from chipmill.formats import files
 from chipmill.model.grid import Grid
 from chipmill.model.scene import Raster
+from chipmill.rasters import files
+from chipmill.rasters.jp2.header import is_cut
 from chipmill.scenes import names
 from chipmill.scenes.product import Asset
 
@@ -20,7 +20,6 @@ from chipmill.scenes.product import Asset
 MAX_SIDE = 1_000_000
 # Reaching the end of a larger member of a zip may mean inflating all of it.
 _MOST_INFLATED = 8 * 2**20
-_TAIL = 1024
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,7 +41,7 @@ def read_header(asset: Asset) -> Header:
             cut_off = _tiff_is_cut(dataset, index, source.size)
         else:
             cheap = file.member is None or source.size <= _MOST_INFLATED
-            cut_off = _jp2_is_cut(source, read_tail=cheap)
+            cut_off = is_cut(source, read_tail=cheap)
         try:
             grid, dtype = _grid(dataset), _dtype(dataset, index)
         except InputError as error:
@@ -156,24 +155,3 @@ def _tiff_is_cut(dataset: Any, index: int, size: int) -> bool:
     offset = dataset.get_tag_item(f"BLOCK_OFFSET_{block}", "TIFF", bidx=index)
     length = dataset.get_tag_item(f"BLOCK_SIZE_{block}", "TIFF", bidx=index)
     return int(offset or 0) + int(length or 0) > size
-
-
-def _jp2_is_cut(source: files.Bytes, *, read_tail: bool) -> bool:
-    """Tell whether the codestream runs past the file's end, or lacks its closing marker."""
-    start, end = 0, source.size
-    for _ in range(64):
-        if start + 16 > source.size:
-            return True
-        length, kind, long_length = struct.unpack(">I4sQ", source.read(start, 16))
-        if length >> 16 == 0xFF4F and start == 0:  # a bare codestream, with no boxes
-            break
-        end = start + (long_length if length == 1 else length) if length else source.size
-        if end > source.size:
-            return True
-        if kind == b"jp2c":
-            break
-        start = end
-    else:
-        return False
-    tail = min(_TAIL, end - start)
-    return read_tail and b"\xff\xd9" not in source.read(end - tail, tail)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from chipmill.errors import ChipmillError, ReadError
-from chipmill.formats.files import open_raster
 from chipmill.model.scene import File
+from chipmill.rasters.files import open_raster
 from chipmill.scenes import names
 from chipmill.scenes.headers import described_bands
 from chipmill.scenes.product import SCL, Asset, Product

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from xml.etree.ElementTree import Element
 
-from chipmill.formats.files import damaged
 from chipmill.formats.xml import read_xml
 from chipmill.model.bands import RESOLUTIONS
 from chipmill.model.scene import Checksum, File
+from chipmill.rasters.files import damaged
 from chipmill.scenes import names
 
 _BAND_IDS = {str(number): band for number, band in enumerate(RESOLUTIONS)}

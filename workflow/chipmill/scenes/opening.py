@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from chipmill.errors import InputError, ReadError
-from chipmill.formats.files import damaged
 from chipmill.model.bands import RESOLUTIONS
 from chipmill.model.grid import Grid
 from chipmill.model.scene import Band, File, Scene
+from chipmill.rasters.files import damaged
 from chipmill.scenes.headers import Header, read_header
 from chipmill.scenes.metadata import Listing, read_manifest
 from chipmill.scenes.product import SCL, Asset, Product

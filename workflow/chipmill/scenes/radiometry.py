@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import PurePosixPath
 
 from chipmill.errors import ChipmillError, InputError, ReadError
-from chipmill.formats.files import verify
+from chipmill.rasters.files import verify
 from chipmill.scenes import names
 from chipmill.scenes.metadata import Metadata, read_metadata
 from chipmill.scenes.product import Asset, Product

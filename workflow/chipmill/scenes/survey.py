@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from chipmill.errors import ChipmillError, InputError
-from chipmill.formats import zips
 from chipmill.model.scene import File
+from chipmill.rasters import zips
 from chipmill.scenes import catalogs, names
 from chipmill.scenes.catalogs import Identity, identity
 from chipmill.scenes.layouts import Layout, Report, broken

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from chipmill.compiling import kernel
 from chipmill.errors import InputError
 from chipmill.model.arrays import Array, Floats, Ints
 from chipmill.model.bands import band_name
@@ -162,7 +163,7 @@ def _fade(sixths: float) -> float:
     return min(max(abs(sixths - 6 * np.rint(sixths / 6)) - 1, 0.0), 1.0)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel
 def _jitter(pixels: Array, starts: Ints, rgb: Ints, settings: Array, skip_zeros: bool) -> None:
     r, g, b = rgb[0], rgb[1], rgb[2]
     for sample in range(len(settings)):

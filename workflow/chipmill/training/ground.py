@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from chipmill.compiling import kernel
 from chipmill.model.arrays import Array, Bools, Floats, Ints
 from chipmill.model.bands import RESOLUTIONS
 from chipmill.runtime import limits
@@ -144,7 +144,7 @@ def _on_sphere(longitude: Floats, latitude: Floats) -> Floats:
     return _EARTH * np.stack([out * np.cos(longitude), out * np.sin(longitude), np.sin(latitude)])
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _touching(
     found: Bools, mine: Ints, theirs: Ints, cells: Ints, balls: Array, boxes: Array, crs: Ints
 ) -> None:

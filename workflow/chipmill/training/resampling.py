@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from numba import njit
 
+from chipmill.compiling import kernel
 from chipmill.model.arrays import Array, Ints
 from chipmill.training.buffers import Buffers
 from chipmill.training.images import FLOAT, Images, Size, sample_starts
@@ -73,7 +74,7 @@ def _taps(old: int, new: int) -> tuple[Ints, Array]:
     return spans, weights
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel
 def _resize(pixels: Array, shapes: Ints, channels: int, out: Array) -> None:
     # Unsigned indices spare numba's check for negative ones, which would stop vectorisation.
     start, to, bands = np.uint64(0), np.uint64(0), np.uint64(channels)

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from chipmill import progress
+from chipmill.compiling import kernel
 from chipmill.errors import InputError
 from chipmill.model.arrays import Array, Floats, Ints
 from chipmill.model.schema import Field
@@ -198,7 +198,7 @@ def _no_moments(channels: int) -> Floats:
     return np.array([0, 0, 0, np.inf, -np.inf])[:, None] * np.ones(channels)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel
 def _add(total: Array, pixels: Array, unit: float, nodata: float) -> None:
     """Add pixels to the moments. Two passes keep the digits that a sum of squares would lose."""
     count, channels = pixels.shape
@@ -227,7 +227,7 @@ def _add(total: Array, pixels: Array, unit: float, nodata: float) -> None:
     _merge(total, own)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel
 def _merge(total: Array, other: Array) -> None:
     """Pool two sets of moments, by Chan's formula."""
     for channel in range(total.shape[1]):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from chipmill.training.loader import Loader
 
 
-class Samples(torch.utils.data.Dataset):  # type: ignore[misc]
+class Samples(torch.utils.data.Dataset):
     """Every row of the loader's split, transformed, as dicts of tensors.
 
     Augmentations follow torch's seed, as PyTorch users expect. After `set_epoch` they are the

@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from chipmill.errors import ReadError
 from chipmill.formats.example import Example
-from chipmill.formats.images import read_image, read_small_tiff
 from chipmill.formats.tfrecord import Record
 from chipmill.importers.bigearthnet.classes import CLASSES_19, CLASSES_43
 from chipmill.importers.plan import GRID, Fields, Notes, grid_notes
 from chipmill.importers.sources import read_json
 from chipmill.model.arrays import Array
 from chipmill.model.schema import Field
+from chipmill.rasters.images import read_image, read_small_tiff
 
 LABELS_43, LABELS_19 = "original_labels", "BigEarthNet-19_labels"
 CLASSES = {LABELS_43: tuple(CLASSES_43), LABELS_19: CLASSES_19}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from chipmill.formats.files import Bytes, damaged
 from chipmill.model.scene import File
+from chipmill.rasters.files import Bytes, damaged
 
 # Fetching this much unwanted data costs less than another request.
 _GAP = 32 * 1024

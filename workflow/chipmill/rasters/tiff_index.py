@@ -9,11 +9,11 @@ from typing import Literal
 
 import numpy as np
 
-from chipmill.formats.files import Bytes
-from chipmill.formats.ranges import Cursor, Damaged, Unsupported, read_spans
 from chipmill.model.arrays import Array, Bools, Ints
 from chipmill.model.grid import Window
 from chipmill.model.scene import Raster
+from chipmill.rasters.files import Bytes
+from chipmill.rasters.ranges import Cursor, Damaged, Unsupported, read_spans
 
 _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _FILL_ORDER = 256, 257, 258, 259, 262, 266
 _STRIP_OFFSETS, _SAMPLES, _STRIP_ROWS, _STRIP_SIZES = 273, 277, 278, 279

@@ -14,8 +14,8 @@ from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 from chipmill.errors import InputError, ReadError
-from chipmill.formats import redact, s3
 from chipmill.model.scene import File
+from chipmill.rasters import redact, s3
 
 SCHEMES = ("http://", "https://", "s3://")
 

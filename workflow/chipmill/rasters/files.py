@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from chipmill.errors import InputError, ReadError
-from chipmill.formats import redact, remote, vsi, zips
 from chipmill.model.scene import File
+from chipmill.rasters import redact, remote, vsi, zips
 
 # Other drivers, such as VRT, can point at any file or host whatever the file's suffix says.
 _DRIVERS = ["GTiff", "JP2OpenJPEG"]

@@ -19,11 +19,11 @@ from typing import Any
 import numpy as np
 
 from chipmill.errors import ReadError
-from chipmill.formats.files import damaged, open_bytes, open_raster, read_small
 from chipmill.model.arrays import Array
 from chipmill.model.grid import Grid
-from chipmill.model.scene import File
+from chipmill.model.scene import File, Raster
 from chipmill.progress import byte_size
+from chipmill.rasters.files import damaged, open_bytes, open_raster, read_small
 
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".jp2", ".bmp", ".webp")
 MAX_IMAGE_BYTES = 2**30
@@ -80,7 +80,7 @@ def read_image(path: str) -> tuple[Array, Header]:
     if kind == "raster":
         with open_raster(file) as dataset:
             header = _raster_header(file, dataset)
-            return _decode_raster(dataset), header
+            return _decode_raster(file, dataset), header
     with _photo(file, kind) as image:
         header = _photo_header(file, image, size)
         mode = {1: "L", 3: "RGB", 4: "RGBA"}[header.shape[2]]
@@ -233,13 +233,37 @@ def _raster_header(file: File, dataset: Any) -> Header:
     return _checked(file, header)
 
 
-def _decode_raster(dataset: Any) -> Array:
+def _decode_raster(file: File, dataset: Any) -> Array:
     if dataset.colorinterp[0].name != "palette":
+        if dataset.driver.startswith("JP2") and dataset.dtypes in (("uint8",), ("uint16",)):
+            return _decode_band(file, dataset)[..., None]
         return np.moveaxis(dataset.read(), 0, -1)
     palette = np.zeros((2**16, 3), np.uint8)
     for index, colour in dataset.colormap(1).items():
         palette[index] = colour[:3]
     return palette[dataset.read(1)]
+
+
+def _decode_band(file: File, dataset: Any) -> Array:
+    from chipmill.rasters.blocks import BlockReader, batched, read_together, windows
+
+    raster = Raster(
+        file=file,
+        grid=Grid.from_transform((1, 0, 0, 0, -1, 0), dataset.shape),
+        block_height=dataset.block_shapes[0][0],
+        block_width=dataset.block_shapes[0][1],
+        driver=dataset.driver,
+        dtype=dataset.dtypes[0],
+        nbytes=0,
+        stamp="",
+    )
+    pixels = np.empty(dataset.shape, raster.dtype)
+    with BlockReader(raster) as reader:
+        for batch in batched(map(reader.request, windows(raster))):
+            for request, (block,) in zip(batch, read_together(batch), strict=True):
+                window = request.window
+                pixels[window.row :, window.col :][: window.height, : window.width] = block
+    return pixels
 
 
 def _grid(dataset: Any) -> Grid | None:

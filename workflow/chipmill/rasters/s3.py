@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from chipmill.errors import ReadError, require
-from chipmill.formats import redact
 from chipmill.model.scene import File
+from chipmill.rasters import redact
 
 _SIGNATURE_SECONDS = 12 * 3600
 _lock = threading.Lock()

@@ -1,0 +1,36 @@
+"""Holding files against their checksums while they are being read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from chipmill.errors import ReadError
+from chipmill.model.scene import File, Raster
+from chipmill.rasters import files
+from chipmill.runtime import worker
+
+
+@contextmanager
+def verifying(rasters: Iterable[Raster], monitor: worker.Monitor) -> Iterator[None]:
+    """Check the files beside the block, which ends well only if they all pass.
+
+    A mismatch is raised before the block's own `ReadError`, since it says more of the cause.
+    """
+
+    def verify(file: File) -> None:
+        with monitor.stage("checksum"):
+            files.verify(file)
+
+    pool = ThreadPoolExecutor(worker.threads())
+    checks = pool.map(verify, dict.fromkeys(raster.file for raster in rasters))
+    try:
+        yield
+    except ReadError:
+        list(checks)
+        raise
+    else:
+        list(checks)
+    finally:
+        pool.shutdown(cancel_futures=True)

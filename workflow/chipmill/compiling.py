@@ -1,0 +1,158 @@
+"""Compiling numba kernels once for a machine.
+
+numba's own cache watches only the file that holds a kernel, lets every worker compile at the same
+time, and fails where it cannot write. This one leans on numba's private parts, which is why the
+package caps numba's version.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import pickle
+import re
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+from numba.core import compiler, serialize, sigutils
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from chipmill.progress import ONCE
+
+log = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).parent
+_IMPORT = re.compile(r"^from (chipmill[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+_DIGEST_BYTES = 32
+# A process that holds the lock for longer has been stopped, and will not finish.
+_SECONDS_TO_WAIT = 300
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
+    """Compile a function at its first call, unless some process has done so for this CPU.
+
+    It releases the GIL, or a busy worker would miss its heartbeats. It divides as NumPy does.
+    """
+    dispatcher = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    if not numba.config.DISABLE_JIT:
+        dispatcher.compile = partial(_load_or_compile, dispatcher, dispatcher.compile)
+    return dispatcher
+
+
+def target() -> tuple[str, str, str]:
+    """Return the platform, the CPU and the CPU's features that numba compiles for."""
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
+def _load_or_compile(dispatcher: Any, compile_: Callable[[Any], Any], signature: Any) -> Any:
+    kinds = tuple(sigutils.normalize_signature(signature)[0])
+    name = _file_name(dispatcher.py_func, kinds)
+    with global_compiler_lock:
+        if kinds not in dispatcher.overloads and not _load(dispatcher, name):
+            with _alone(name):
+                if not _load(dispatcher, name):
+                    log.info("Compiling kernels for this CPU, once. It takes some seconds.", **ONCE)
+                    compile_(signature)
+                    _save(dispatcher.overloads[kinds], name)
+        return compile_(signature)
+
+
+def _file_name(function: Callable[..., Any], kinds: tuple[Any, ...]) -> str:
+    """Name all that the machine code depends on. Nodes of several kinds may share the folder."""
+    versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__
+    settings = numba.config.BOUNDSCHECK, int(numba.config.OPT), numba.config.DEBUGINFO_DEFAULT
+    facts = _sources(function.__module__), target(), versions, settings, list(map(str, kinds))
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    return f"{function.__module__}.{function.__name__}-{key}"
+
+
+@cache
+def _sources(module: str) -> str:
+    """Hash a module and every file of ours that it imports, however indirectly."""
+    digest, modules = hashlib.sha256(), [module]
+    for name in modules:
+        path = _PACKAGE.parent.joinpath(*name.split(".")).with_suffix(".py")
+        if path.is_file():
+            digest.update(source := path.read_bytes())
+            for parent, members in _IMPORT.findall(source.decode()):
+                found = [parent, *(f"{parent}.{word}" for word in re.findall(r"\w+", members))]
+                modules += [each for each in found if each not in modules]
+    return digest.hexdigest()
+
+
+def _folders() -> Iterator[Path]:
+    """Yield the places for compiled kernels, best first. Any may be read-only."""
+    if numba.config.CACHE_DIR:
+        yield Path(numba.config.CACHE_DIR, "chipmill")
+    yield _PACKAGE / "__pycache__" / "kernels"
+    with suppress(RuntimeError):  # a container's user may have no home
+        yield Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "chipmill")
+    # What is kept is run, so nobody else may be able to write there.
+    with suppress(OSError, AttributeError):
+        private = Path(tempfile.gettempdir(), f"chipmill-kernels-{os.getuid()}")
+        private.mkdir(0o700, exist_ok=True)
+        if (facts := private.lstat()).st_uid == os.getuid() and not facts.st_mode & 0o077:
+            yield private
+
+
+def _load(dispatcher: Any, name: str) -> bool:
+    for folder in _folders():
+        try:
+            data = (folder / name).read_bytes()
+        except OSError:
+            continue
+        if hashlib.sha256(body := data[_DIGEST_BYTES:]).digest() == data[:_DIGEST_BYTES]:
+            context = dispatcher.targetctx
+            context.refresh()
+            result = compiler.CompileResult._rebuild(context, *pickle.loads(body))
+            context.insert_user_function(result.entry_point, result.fndesc, [result.library])
+            dispatcher.add_overload(result)
+            return True
+    return False
+
+
+def _save(result: Any, name: str) -> None:
+    if result.library.has_dynamic_globals:
+        raise TypeError(f"{name} holds addresses, which mean nothing in another process")
+    body = serialize.dumps(result._reduce())
+    for folder in _folders():
+        draft = folder / f".{uuid.uuid4().hex}.tmp"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(hashlib.sha256(body).digest() + body)
+            draft.replace(folder / name)
+            return
+        except OSError:
+            with suppress(OSError):
+                draft.unlink()
+    log.warning(
+        "Compiled kernels cannot be saved, so every process compiles them again. Set "
+        "NUMBA_CACHE_DIR to a folder that you may write in.",
+        **ONCE,
+    )
+
+
+@contextmanager
+def _alone(name: str) -> Iterator[None]:
+    """Wait for any process that is compiling the same. Some file systems have no locks."""
+    from filelock import FileLock
+
+    with ExitStack() as stack:
+        for folder in _folders():
+            with suppress(OSError, NotImplementedError):
+                folder.mkdir(parents=True, exist_ok=True)
+                with suppress(TimeoutError):
+                    stack.enter_context(FileLock(folder / f"{name}.lock", _SECONDS_TO_WAIT))
+                break
+        yield

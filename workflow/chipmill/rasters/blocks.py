@@ -1,0 +1,276 @@
+"""Rasters, read one block at a time and no more of a block than is wanted."""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from chipmill.model.arrays import Array, Bools
+from chipmill.model.grid import CELL, Window
+from chipmill.model.scene import Decoder, Raster
+from chipmill.progress import ONCE
+from chipmill.rasters import tiff_index
+from chipmill.rasters.files import damaged, open_bytes, open_raster
+from chipmill.rasters.jp2 import decoder as jp2
+from chipmill.rasters.jp2 import thinning
+from chipmill.rasters.jp2.tiles import Tile, Tiles
+from chipmill.rasters.ranges import Unsupported, naming
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R", bound="Request")
+
+# Wanted cells that fill the lanes well, counting each block as a few more: four of ESA's whole
+# blocks, or some dozens with a chip each.
+_BATCH_CELLS, _BLOCK_CELLS = 4 * 4096, 512
+_SIDE = 1024
+# A file stored in larger pieces than this, such as one strip, is too big to hand out whole.
+_LARGEST_PIECE = 4096 * 4096
+# Decoding such a piece takes memory in proportion, so a process does one at a time.
+_UNPACKING = threading.Lock()
+
+
+def block_shape(raster: Raster) -> tuple[int, int]:
+    """Return the height and width of the blocks that tile the raster from (0, 0).
+
+    A block is a JP2's codestream tile, or about a megapixel of a GeoTIFF's tiles or strips.
+    """
+    height, width = raster.block_height, raster.block_width
+    if height * width > _LARGEST_PIECE:
+        return _SIDE, _SIDE
+    if raster.driver.startswith("JP2"):
+        return height, width
+    width *= max(1, min(_SIDE // width, -(-raster.grid.width // width)))
+    return height * max(1, _SIDE**2 // (height * width)), width
+
+
+def windows(raster: Raster) -> Iterator[Window]:
+    """Yield the raster's blocks, row by row."""
+    shape, grid = block_shape(raster), raster.grid
+    for row, col in np.ndindex(-(-grid.height // shape[0]), -(-grid.width // shape[1])):
+        yield grid.block(row, col, shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One block of some bands of a file.
+
+    `wanted` marks squares of `CELL` pixels from the window's corner. Pixels in those come out
+    exact, and the others as anything. None wants them all.
+    """
+
+    reader: BlockReader
+    window: Window
+    indexes: Sequence[int]
+    wanted: Bools | None
+
+    def __post_init__(self) -> None:
+        if self.wanted is not None and self.wanted.shape != self.window.cells:
+            raise ValueError(f"{self.wanted.shape} cells do not cover {self.window}")
+
+    @property
+    def cost(self) -> float:
+        """Its share of a batch that is worth reading together."""
+        down, across = self.window.cells
+        cells = down * across if self.wanted is None else np.count_nonzero(self.wanted)
+        return (cells + min(_BLOCK_CELLS, down * across)) / _BATCH_CELLS
+
+
+def read_together(requests: Sequence[Request]) -> Generator[list[Array], None, None]:
+    """Yield each request's bands, with a tagged nodata as 0. JP2 tiles share the decoder's lanes.
+
+    It uses the calling thread alone, and decodes without the GIL. Damage and truncation raise a
+    `ReadError` that names the file.
+    """
+    tiles = [request.reader.tile(request.window, request.wanted) for request in requests]
+    ours = [
+        tile if tile and request.reader.takes_lanes(tile) else None
+        for request, tile in zip(requests, tiles, strict=True)
+    ]
+    with closing(jp2.decode_in_lanes([tile for tile in ours if tile])) as decoded:
+        for request, tile, in_lanes in zip(requests, tiles, ours, strict=True):
+            raster = request.reader.raster
+            if tile is None:
+                bands = request.reader.read_pieces(request)
+            else:
+                with naming(raster.file):
+                    pixels = next(decoded) if in_lanes else jp2.decode_in_openjpeg(tile)
+                bands = [pixels] * len(request.indexes)
+            for pixels in bands if raster.nodata else ():
+                pixels[pixels == raster.nodata] = 0
+            yield bands
+
+
+def batched(requests: Iterable[R]) -> Iterator[list[R]]:
+    """Group requests for `read_together`."""
+    batch, cost = [], 0.0
+    for request in requests:
+        batch.append(request)
+        if (cost := cost + request.cost) >= 1:
+            yield batch
+            batch, cost = [], 0.0
+    if batch:
+        yield batch
+
+
+class BlockReader:
+    """Reads one raster's blocks, for any number of threads, while its `with` block lasts."""
+
+    def __init__(self, raster: Raster, decoder: Decoder = "auto") -> None:
+        self.raster, self._decoder = raster, decoder
+        self._open = ExitStack()
+        self._tiles: Tiles | None = None
+        self._pieces: tiff_index.Pieces | None = None
+        self._unpacked: dict[int, int] = {}  # file descriptors, by band
+        self._told: set[str] = set()
+
+    def __enter__(self) -> Self:
+        raster = self.raster
+        with ExitStack() as stack, naming(raster.file):
+            self._source = stack.enter_context(open_bytes(raster.file))
+            if raster.driver.startswith("JP2"):
+                try:
+                    self._tiles = Tiles(self._source, raster)
+                except Unsupported as kind:
+                    self._tell(f"OpenJPEG, for files with {kind}")
+            else:
+                with suppress(Unsupported):
+                    self._pieces = tiff_index.index_pieces(self._source, raster)
+            self._open = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._unpacked.clear()
+        self._open.close()
+
+    def request(self, window: Window, wanted: Bools | None = None) -> Request:
+        return Request(self, window, [self.raster.index], wanted)
+
+    def read(self, window: Window, wanted: Bools | None = None) -> Array:
+        """Return one block by itself, clipped at the raster's edge."""
+        ((pixels,),) = read_together([self.request(window, wanted)])
+        return pixels
+
+    def codestream(self, window: Window, wanted: Bools | None = None) -> bytes | None:
+        """Return a block as a JPEG 2000 codestream for another decoder, or None to use `read`.
+
+        It decodes to what `read` returns, except that a tagged nodata is left as it is.
+        """
+        tile = self.tile(window, wanted)
+        with naming(self.raster.file):
+            return thinning.codestream(tile) if tile else None
+
+    def tile(self, window: Window, wanted: Bools | None) -> Tile | None:
+        """Fetch a block of a JP2, or return None if `read_pieces` must read it."""
+        with naming(self.raster.file):
+            try:
+                return self._tiles.fetch(window, wanted) if self._tiles else None
+            except Unsupported as kind:
+                self._tell(f"OpenJPEG, for files with {kind}")
+                return None
+
+    def takes_lanes(self, tile: Tile) -> bool:
+        if self._decoder == "openjpeg":
+            self._tell("OpenJPEG, as asked")
+            return False
+        with naming(self.raster.file):
+            if jp2.instruction_set() and not jp2.suits_lanes(tile):
+                self._tell("OpenJPEG, for files with truncated or very large code blocks")
+                return False
+        self._tell(jp2.describe())
+        return bool(jp2.instruction_set())
+
+    def _tell(self, decoder: str) -> None:
+        if decoder not in self._told:
+            self._told.add(decoder)
+            log.info("JPEG 2000 decoder: %s", decoder, **ONCE)
+
+    def read_pieces(self, request: Request) -> list[Array]:
+        """Inflate a GeoTIFF's tiles or strips, or leave the block to GDAL."""
+        raster, pieces, window, indexes = self.raster, self._pieces, request.window, request.indexes
+        height, width = raster.block_height, raster.block_width
+        # GDAL shows some single strips as rows, each of which it reaches from the strip's start.
+        if max(height * width, pieces.height * pieces.width if pieces else 0) > _LARGEST_PIECE:
+            return [self._read_unpacked(window, index) for index in indexes]
+        if window.row % height or window.col % width:
+            height, width = window.height, window.width
+            pieces = None
+        needed = _needed(window, request.wanted, height, width)
+        if pieces and pieces.inflatable:
+            with naming(raster.file):
+                return tiff_index.inflate(
+                    self._source, pieces, window, needed, [index - 1 for index in indexes]
+                )
+        pixels = np.zeros((len(indexes), window.height, window.width), raster.dtype)
+        with open_raster(raster.file) as dataset:
+            self._check(dataset.shape)
+            for rows, cols in _rectangles(needed, height, width):
+                place = pixels[:, rows, cols]
+                top, left = window.row + rows.start, window.col + cols.start
+                bounds = (top, top + place.shape[1]), (left, left + place.shape[2])
+                place[:] = dataset.read(list(indexes), window=bounds)
+        return list(pixels)
+
+    def _check(self, shape: tuple[int, int]) -> None:
+        if shape != (self.raster.grid.height, self.raster.grid.width):
+            raise damaged(self.raster.file, "its size has changed since it was first opened")
+
+    def _read_unpacked(self, window: Window, index: int) -> Array:
+        with _UNPACKING:
+            if index not in self._unpacked:
+                self._unpacked[index] = self._unpack(index)
+        pixels = np.empty((window.height, window.width), self.raster.dtype)
+        for number, row in enumerate(pixels, window.row):
+            start = (number * self.raster.grid.width + window.col) * pixels.itemsize
+            row[:] = np.frombuffer(os.pread(self._unpacked[index], row.nbytes, start), pixels.dtype)
+        return pixels
+
+    def _unpack(self, index: int) -> int:
+        """Decode the whole band once, into a nameless temporary file."""
+        raster, grid = self.raster, self.raster.grid
+        scratch = self._open.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        # GDAL keeps the last piece only, so pieces side by side are read in one call.
+        step = raster.block_height if raster.block_width < grid.width else _SIDE
+        with open_raster(raster.file) as dataset:
+            self._check(dataset.shape)
+            for top in range(0, grid.height, step):
+                rows = top, min(top + step, grid.height)
+                scratch.write(dataset.read(index, window=(rows, (0, grid.width))))
+        scratch.flush()
+        return scratch.fileno()
+
+
+def _needed(window: Window, wanted: Bools | None, height: int, width: int) -> Bools:
+    """Tell which of a window's pieces, of the given size, share a pixel with a wanted cell."""
+    down, across = _overlaps(window.height, height), _overlaps(window.width, width)
+    if wanted is None:
+        return np.ones((len(down), len(across)), np.bool_)
+    return down @ wanted @ across.T
+
+
+def _overlaps(length: int, piece: int) -> Bools:
+    starts, cells = np.arange(0, length, piece)[:, None], np.arange(0, length, CELL)
+    return (cells < starts + piece) & (starts < cells + CELL)
+
+
+def _rectangles(needed: Bools, height: int, width: int) -> Iterator[tuple[slice, slice]]:
+    """Cover the needed pieces with few rectangles of pixels."""
+    for flags, rows in _runs(needed.tolist(), height):
+        yield from ((rows, cols) for flag, cols in _runs(flags, width) if flag)
+
+
+def _runs(values: list[Any], size: int) -> Iterator[tuple[Any, slice]]:
+    start = 0
+    for value, run in groupby(values):
+        stop = start + size * len(list(run))
+        yield value, slice(start, stop)
+        start = stop

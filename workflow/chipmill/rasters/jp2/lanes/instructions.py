@@ -1,0 +1,127 @@
+"""The vector operations for which LLVM does not find the best instructions by itself.
+
+Everything that depends on the CPU is here. Each function takes and returns llvmlite values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils
+
+Value: TypeAlias = Any
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+
+
+def features(target: tuple[str, str, str]) -> set[str]:
+    """Return the features of the CPU that numba compiles for."""
+    triple, _, listed = target
+    found = {name[1:] for name in listed.split(",") if name.startswith("+")}
+    return {"tbl"} if triple.startswith(("aarch64", "arm64")) else found
+
+
+def constant(element: Any, values: Sequence[int]) -> Value:
+    return ir.Constant(ir.VectorType(element, len(values)), [int(value) for value in values])
+
+
+def call(builder: Any, name: str, result: Any, *args: Value) -> Value:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def generic(builder: Any, name: str, *args: Value) -> Value:
+    """Call one of LLVM's own intrinsics, whose result has the type of its first argument."""
+    kind = args[0].type
+    suffix = f"v{kind.count}{kind.element}" if isinstance(kind, ir.VectorType) else kind
+    return call(builder, f"llvm.{name}.{suffix}", kind, *args)
+
+
+def lookup_bytes(builder: Any, cpu: set[str], table: Sequence[int], index: Value) -> Value:
+    """Return table[index]. Up to 16 entries it must be in range; up to 64, it counts modulo 64."""
+    lanes = index.type.count
+    if len(table) > 16 and "avx512vbmi" in cpu:
+        low, high = (constant(I8, _padded(table, 64)[at : at + 32]) for at in (0, 32))
+        return _piecewise(builder, "x86.avx512.vpermi2var.qi.256", 32, low, index, high)
+    if len(table) > 16:
+        index = builder.and_(index, constant(I8, [63] * lanes))
+    rows = [_padded(table[at : at + 16], 16) for at in range(0, len(table), 16)]
+    if "tbl" in cpu:
+        name = f"aarch64.neon.tbl{len(rows)}.v16i8"
+        return _piecewise(builder, name, 16, *(constant(I8, row) for row in rows), index)
+    if "ssse3" in cpu:
+        # A negative index gives 0, so each row of 16 holds its difference from the one before.
+        result, before = constant(I8, [0] * lanes), [0] * 16
+        for number, row in enumerate(rows):
+            change = [new ^ old for new, old in zip(row, before, strict=True)]
+            inside = builder.sub(index, constant(I8, [16 * number] * lanes))
+            result, before = builder.xor(result, _pshufb(builder, cpu, change, inside)), row
+        return result
+    entries, result = constant(I8, _padded(table, 64)), index
+    for lane in map(I32, range(lanes)):
+        entry = builder.extract_element(entries, builder.extract_element(index, lane))
+        result = builder.insert_element(result, entry, lane)
+    return result
+
+
+def lookup_words(builder: Any, cpu: set[str], table: Sequence[int], index: Value) -> Value:
+    """Like `lookup_bytes`, for entries of 16 bits."""
+    lanes = index.type.count
+    words = ir.VectorType(I16, lanes)
+    if "avx512bw" in cpu:
+        low, high = (constant(I16, _padded(table, 64)[at : at + 32]) for at in (0, 32))
+        index = builder.zext(index, words)
+        return _piecewise(builder, "x86.avx512.vpermi2var.hi.512", 32, low, index, high)
+    low = lookup_bytes(builder, cpu, [entry & 255 for entry in table], index)
+    if max(table) < 256:
+        return builder.zext(low, words)
+    high = lookup_bytes(builder, cpu, [entry >> 8 for entry in table], index)
+    order = constant(I32, [lane + half for lane in range(lanes) for half in (0, lanes)])
+    return builder.bitcast(builder.shuffle_vector(low, high, order), words)
+
+
+def funnel(builder: Any, cpu: set[str], high: Value, low: Value, count: Value) -> Value:
+    """Shift words left by 0 to 15 bits, filling them from the top of `low`, if there is one."""
+    lanes = high.type.count
+    if "avx2" not in cpu or "avx512bw" in cpu:
+        return generic(builder, "fshl", high, low, count) if low else builder.shl(high, count)
+    # AVX2 cannot shift words by different counts, but it can multiply them.
+    twice = builder.mul(count, constant(I16, [0x0101] * lanes))
+    index = builder.xor(twice, constant(I16, [0x0800] * lanes))
+    index = builder.bitcast(index, ir.VectorType(I8, 2 * lanes))
+    powers = _padded([1 << bit for bit in range(8)], 16)
+    factor = builder.bitcast(_pshufb(builder, cpu, powers, index), high.type)
+    result = builder.mul(high, factor)
+    if low:
+        result = builder.or_(result, _piecewise(builder, "x86.avx2.pmulhu.w", 16, low, factor))
+    return result
+
+
+def _pshufb(builder: Any, cpu: set[str], row: list[int], index: Value) -> Value:
+    name, width = ("x86.avx2.pshuf.b", 32) if "avx2" in cpu else ("x86.ssse3.pshuf.b.128", 16)
+    return _piecewise(builder, name, width, constant(I8, row * (width // 16)), index)
+
+
+def _piecewise(builder: Any, name: str, width: int, *args: Value) -> Value:
+    """Apply an instruction of `width` lanes to longer vectors. Shorter ones are passed whole."""
+
+    def piece(vector: Value, start: int) -> Value:
+        if vector.type.count == width:
+            return vector
+        return builder.shuffle_vector(vector, vector, constant(I32, range(start, start + width)))
+
+    results = []
+    for start in range(0, max(arg.type.count for arg in args), width):
+        pieces = [piece(arg, start) for arg in args]
+        results.append(call(builder, f"llvm.{name}", pieces[0].type, *pieces))
+    while len(results) > 1:
+        order = constant(I32, range(2 * results[0].type.count))
+        pairs = zip(results[::2], results[1::2], strict=True)
+        results = [builder.shuffle_vector(left, right, order) for left, right in pairs]
+    return results[0]
+
+
+def _padded(table: Sequence[int], size: int) -> list[int]:
+    return [*table, *[0] * (size - len(table))]

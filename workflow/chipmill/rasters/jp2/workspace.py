@@ -1,0 +1,41 @@
+"""Buffers that are used again and again, since fresh pages cost more than filling them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from chipmill.model.arrays import Array
+
+_CACHE_LINE = 64
+
+_idle: list[Workspace] = []
+
+
+class Workspace:
+    def __init__(self) -> None:
+        self._buffers: dict[str, Array] = {}
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Return an aligned array of any contents, which ends the use of the last of its name."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            raw = np.empty(size + size // 4 + _CACHE_LINE, np.uint8)
+            self._buffers[name] = raw[-raw.ctypes.data % _CACHE_LINE :]
+        return self._buffers[name][:size].view(dtype).reshape(shape)
+
+
+@contextmanager
+def borrowed() -> Iterator[Workspace]:
+    try:
+        space = _idle.pop()
+    except IndexError:
+        space = Workspace()
+    try:
+        yield space
+    finally:
+        _idle.append(space)
