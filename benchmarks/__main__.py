@@ -40,7 +40,7 @@ def main() -> None:
     work = options.work.resolve()
     recipe = Recipe(side=options.side, scene=options.scene, cloudy_scl=options.cloudy_scl)
     # A first run compiles kernels and bytecode, which no later run of an installed program does.
-    for name in ("geotiff", "sparse"):
+    for name in ("geotiff", "sparse", "band"):
         list(run_case(CASES[name], work, replace(recipe, side=_WARM_UP_SIDE), 40, options.rivals))
 
     results: Results = {name: {} for name in CASES if name in options.cases}

@@ -120,10 +120,10 @@ def main() -> None:
         os.sync()
         found = rates({"ours": ours, "tf": with_tensorflow}, check, folder, options.rounds)
     print(f"{machine()}\n")
-    print("| Patches a second: chipmill | tf.data | Ratio | Bar | The import, once |")
-    print("| --- | --- | --- | --- | --- |")
+    print("| Patches a second: chipmill | tf.data | Ratio | The import, once |")
+    print("| --- | --- | --- | --- |")
     ratio = found["ours"] / found["tf"]
-    print(f"| {found['ours']:,.0f} | {found['tf']:,.0f} | {ratio:.2f}× | 3× | {importing:,.0f} |")
+    print(f"| {found['ours']:,.0f} | {found['tf']:,.0f} | {ratio:.2f}× | {importing:,.0f} |")
 
 
 if __name__ == "__main__":

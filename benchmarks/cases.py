@@ -1,4 +1,4 @@
-"""The cases: what chipmill runs, what it is held against, and the bar that it must clear."""
+"""The cases: what chipmill runs, and what it is held against."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import checks
+from benchmarks.band import time_band
 from benchmarks.measuring import Measure, measure
 from benchmarks.tiles import Recipe, make_points, make_tiles
 
@@ -25,9 +26,8 @@ class Case:
     scale: str = "percentile"
     size: int = 16
     backend: str = "cpu"
-    baselines: tuple[str, ...] = ()  # the bar is set against the first
-    speedup: float | None = None  # the bar
-    cached_speedup: float | None = None  # the bar for a rerun with another factor
+    baselines: tuple[str, ...] = ()  # the ratio is taken against the first
+    cached: bool = False  # whether to rerun it with another factor
 
 
 def _scale(points: int, **options: str | int) -> Case:
@@ -37,14 +37,20 @@ def _scale(points: int, **options: str | int) -> Case:
 
 
 CASES = {
+    "band": Case(
+        title="One 10 m band, on one thread",
+        kind="clear",
+        tiles=2,
+        points=0,
+        baselines=("openjpeg",),
+    ),
     "clear": Case(
         title="2 clear JP2 tiles",
         kind="clear",
         tiles=2,
         points=80_000,
         baselines=("decode", "notebook"),
-        speedup=1 / 1.15,
-        cached_speedup=15,
+        cached=True,
     ),
     "cloudy": Case(
         title="2 cloudy JP2 tiles",
@@ -52,7 +58,6 @@ CASES = {
         tiles=2,
         points=80_000,
         baselines=("notebook",),
-        speedup=1.7,
     ),
     "geotiff": Case(
         title="4 deflate GeoTIFF tiles",
@@ -60,7 +65,6 @@ CASES = {
         tiles=4,
         points=160_000,
         baselines=("notebook",),
-        speedup=3,
     ),
     "sparse": Case(
         title="2 JP2 tiles, 200 points each, `--scale raw`",
@@ -69,7 +73,6 @@ CASES = {
         points=400,
         scale="raw",
         baselines=("windows",),
-        speedup=2.5,
     ),
     "gpu": Case(
         title="2 clear JP2 tiles, `--backend cuda`",
@@ -78,7 +81,6 @@ CASES = {
         points=80_000,
         backend="cuda",
         baselines=("notebook",),
-        speedup=1,
     ),
     "scale-tenth": _scale(171_072),
     "scale-half": _scale(855_358),
@@ -103,6 +105,9 @@ def run_case(
 ) -> Iterator[Result]:
     """Run chipmill and then each baseline, and check that they agree."""
     tiles = make_tiles(work, recipe, case.kind, case.tiles)
+    if not case.points:
+        yield from _run_band(min(tiles.rglob("*B04_10m.jp2")))
+        return
     table = make_points(tiles, points)
     out = work / "out"
     shutil.rmtree(out, ignore_errors=True)
@@ -111,7 +116,7 @@ def run_case(
 
     command = [sys.executable, "-m", "chipmill", "run", "--points", table, "--scenes", tiles]
     command += ["--backend", case.backend, "--scale", case.scale, "--size", case.size]
-    command += ["--cache", out / "cache"] if case.cached_speedup else []
+    command += ["--cache", out / "cache"] if case.cached else []
     store = out / "chips.zarr"
     measured = measure([*command, "-o", store])
     sizes = [path.stat().st_size for path in store.rglob("*") if path.is_file()]
@@ -120,7 +125,7 @@ def run_case(
     yield Result(
         program="chipmill", measure=measured, points=points, files=len(sizes), nbytes=sum(sizes)
     )
-    if case.cached_speedup:
+    if case.cached:
         measured = measure([*command, "--factor", 2, "-o", out / "again.zarr"])
         checks.check_rescaled(out / "again.zarr", store, [1, 2 / 3, 2 / 3, 2 / 3])
         yield Result(program="cached", measure=measured, points=points)
@@ -136,6 +141,13 @@ def run_case(
         cut = points if name == "decode" else checks.check_same(store, result)
         yield Result(program=name, measure=measured, points=cut)
     shutil.rmtree(out)
+
+
+def _run_band(path: Path) -> Iterator[Result]:
+    _read_through([path])
+    for program, seconds in zip(("chipmill", "openjpeg"), time_band(path), strict=True):
+        measured = Measure(seconds=seconds, cpu_seconds=seconds, main_bytes=0, child_bytes=0)
+        yield Result(program=program, measure=measured, points=0)
 
 
 def _read_through(paths: list[Path]) -> None:

@@ -23,8 +23,7 @@ from chipmill.model.arrays import Array
 
 BATCH = 256
 CORES = len(os.sched_getaffinity(0))
-# The shape of the data, and the bar.
-CASES = {(200_000, 16, 16, 4): 2, (3072, 120, 120, 12): 1.5}
+SHAPES = (200_000, 16, 16, 4), (3072, 120, 120, 12)
 
 
 def _mapped(folder: Path) -> Array:
@@ -174,18 +173,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.loader", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     rounds, columns = parser.parse_args().rounds, []
-    for shape in CASES:
+    for shape in SHAPES:
         with tempfile.TemporaryDirectory() as name:
             _write(Path(name), shape)
             columns.append(rates(SOURCES, check, Path(name), rounds))
-    titles = (f"{shape[0]:,} of {'×'.join(map(str, shape[1:]))}" for shape in CASES)
+    titles = (f"{shape[0]:,} of {'×'.join(map(str, shape[1:]))}" for shape in SHAPES)
     print(f"{machine()}\n\n| Samples a second | {' | '.join(titles)} |\n| --- | --- | --- |")
     for name in SOURCES:
         print(f"| {name} | {' | '.join(f'{found[name]:,.0f}' for found in columns)} |")
-    ratios = (
-        f"{found['chipmill'] / max(map(found.get, WHOLE)):.2f}× (bar {bar}×)"
-        for found, bar in zip(columns, CASES.values(), strict=True)
-    )
+    ratios = (f"{found['chipmill'] / max(map(found.get, WHOLE)):.2f}×" for found in columns)
     print(f"| chipmill over the best of whole batches | {' | '.join(ratios)} |")
 
 

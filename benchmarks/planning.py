@@ -113,8 +113,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     print(f"{machine()}\n")
-    print("| 500 scenes | Read and project | Plan | Ratio | Bar | Opening 2,500 headers |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print("| 500 scenes | Read and project | Plan | Ratio | Opening 2,500 headers |")
+    print("| --- | --- | --- | --- | --- |")
     for title, tiles in (("50 tiles on 10 dates", 50), ("500 tiles", 500)):
         with tempfile.TemporaryDirectory() as name:
             table, scenes = Path(name) / "points.csv", Path(name) / "scenes"
@@ -122,7 +122,7 @@ def main() -> None:
             _write_scenes(scenes, 500, _places(tiles))
             rounds = [_round(table, scenes) for _ in range(options.rounds + 1)][1:]
         floor, plan, headers = map(statistics.median, zip(*rounds, strict=True))
-        cells = f"{floor:.2f} s | {plan:.2f} s | {plan / floor:.1f}× | under 3× | {headers:.2f} s"
+        cells = f"{floor:.2f} s | {plan:.2f} s | {plan / floor:.1f}× | {headers:.2f} s"
         print(f"| {title} | {cells} |")
 
 

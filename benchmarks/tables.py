@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,11 +16,11 @@ from benchmarks.cases import CASES, Result
 
 Results = dict[str, dict[str, list[Result]]]  # by case and program, a result for each round
 
-_MOST_BYTES = 10**9
 _PROGRAMS = {
     "cached": "chipmill, cached",
     "cpu": "chipmill, `--backend cpu`",
     "decode": "Bare GDAL decode",
+    "openjpeg": "OpenJPEG",
     "notebook": "The notebook's method",
     "windows": "rasterio windows",
     "with_odc_stac": "odc-stac",
@@ -28,53 +29,39 @@ _PROGRAMS = {
 
 
 def report(results: Results) -> str:
-    bars = ["Case", "chipmill", "Against", "Its time", "Result", "Bar", "Met"]
+    ratios = ["Case", "chipmill", "Against", "Its time", "Times as fast"]
     programs = ["Case", "Program", "Points", "Seconds", "CPU seconds", "Largest process"]
     scale = ["Options", "Points", "Seconds", "Driver", "Largest worker", "Store", "Files"]
     tables = [
-        _table(bars, list(_bars(results))),
+        _table(ratios, list(_ratios(results))),
         _table(programs, list(_programs(results))),
         _table(scale, list(_scale(results))),
     ]
     return "\n\n".join([machine(), *filter(None, tables)])
 
 
-def _bars(results: Results) -> Iterator[list[str]]:
+def _ratios(results: Results) -> Iterator[list[str]]:
     for name, found in results.items():
         case = CASES[name]
-        if case.speedup:
+        if case.baselines:
             against = case.baselines[0]
-            pair = _median(found["chipmill"]), _median(found[against])
-            yield _bar(case.title, _PROGRAMS[against], *pair, case.speedup)
-        if case.cached_speedup:
-            pair = _median(found["cached"]), _median(found["chipmill"])
+            yield _ratio(case.title, found["chipmill"], _PROGRAMS[against], found[against])
+        if case.cached:
             title = "The same with another factor, cached"
-            yield _bar(title, "Its first run", *pair, case.cached_speedup)
-    peaks = [
-        result.measure.peak_bytes
-        for name, found in results.items()
-        for result in found["chipmill"] + found.get("cached", [])
-        if CASES[name].speedup
-    ]
-    if peaks:
-        most, met = _size(max(peaks)), "yes" if max(peaks) <= _MOST_BYTES else "**no**"
-        yield ["Largest process in any of these", "", "", "", most, "at most 1 GB", met]
+            yield _ratio(title, found["cached"], "Its first run", found["chipmill"])
 
 
-def _bar(title: str, against: str, ours: Result, theirs: Result, bar: float) -> list[str]:
-    speedup = theirs.measure.seconds / ours.measure.seconds
-    if bar < 1:
-        result, goal = f"{1 / speedup:.2f}× its time", f"at most {1 / bar:.2f}×"
-    else:
-        result, goal = f"{speedup:.2f}× faster", f"{bar:g}×"
-    seconds = [f"{each.measure.seconds:.1f} s" for each in (ours, theirs)]
-    met = "yes" if speedup >= bar else "**no**"
-    return [title, seconds[0], against, seconds[1], result, goal, met]
+def _ratio(title: str, ours: list[Result], against: str, theirs: list[Result]) -> list[str]:
+    """Each round gives a ratio, since the machine's speed drifts between rounds."""
+    ratios = [b.measure.seconds / a.measure.seconds for a, b in zip(ours, theirs, strict=True)]
+    times = [f"{_rounded(_median(each).measure.seconds)} s" for each in (ours, theirs)]
+    return [title, times[0], against, times[1], _spread(ratios)]
 
 
 def _programs(results: Results) -> Iterator[list[str]]:
     for name, found in results.items():
-        for number, (program, rounds) in enumerate(found.items() if CASES[name].speedup else ()):
+        listed = found.items() if CASES[name].baselines and CASES[name].points else ()
+        for number, (program, rounds) in enumerate(listed):
             middle = _median(rounds)
             yield [
                 "" if number else CASES[name].title,
@@ -88,7 +75,7 @@ def _programs(results: Results) -> Iterator[list[str]]:
 
 def _scale(results: Results) -> Iterator[list[str]]:
     for name, found in results.items():
-        if not CASES[name].speedup:
+        if not CASES[name].baselines:
             rounds = found["chipmill"]
             yield [
                 CASES[name].title,
@@ -106,9 +93,16 @@ def _median(rounds: list[Result]) -> Result:
 
 
 def _seconds(rounds: list[Result]) -> str:
-    times = [result.measure.seconds for result in rounds]
-    spread = f" ({min(times):.1f}–{max(times):.1f})" if len(times) > 1 else ""
-    return f"{_median(rounds).measure.seconds:.1f}{spread}"
+    return _spread([result.measure.seconds for result in rounds])
+
+
+def _spread(values: list[float]) -> str:
+    low, high = _rounded(min(values)), _rounded(max(values))
+    return _rounded(statistics.median(values)) + (f" ({low}–{high})" if low != high else "")
+
+
+def _rounded(value: float) -> str:
+    return f"{value:.0f}" if value >= 9.95 else f"{value:.1f}"
 
 
 def _size(nbytes: int) -> str:

@@ -33,7 +33,7 @@ WRITERS = {
     "plain.tif": lambda path: write(path, PIXELS),
 }
 pytestmark = [
-    pytest.mark.usefixtures("always_thin"),
+    pytest.mark.usefixtures("always_thin", "either_decoder"),
     pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning"),
 ]
 

@@ -5,20 +5,27 @@ import pytest
 import rasterio
 
 from chipmill.rasters.blocks import BlockReader
+from chipmill.rasters.jp2.decoder import instruction_set
 from support.blocks import assert_exact, describe, some_cells, windows
 
 pytestmark = pytest.mark.usefixtures("always_thin")
 
 
 def check(path, choose, counts):
+    """Check whole and thinned tiles, on our own decoder and through OpenJPEG."""
     raster, random = describe(path), np.random.default_rng(0)
-    with BlockReader(raster) as reader, rasterio.open(path) as file:
+    with (
+        BlockReader(raster) as reader,
+        BlockReader(raster, "openjpeg") as other,
+        rasterio.open(path) as file,
+    ):
         for window in choose(windows(raster)):
             rows = window.row, window.row + window.height
             expected = file.read(1, window=(rows, (window.col, window.col + window.width)))
             assert (reader.codestream(window) is not None) == (file.count == 1), path
             assert_exact(reader, window, None, expected)
             if file.count == 1:
+                assert reader.tile(window, None).in_lanes == bool(instruction_set()), path
                 # Where a tile holds anything, aim at it rather than at the empty part.
                 held = np.argwhere(expected != expected[-1, -1])
                 for count in counts if len(held) else counts[:1]:
@@ -26,6 +33,7 @@ def check(path, choose, counts):
                     if len(held):
                         wanted[tuple(random.choice(held) * wanted.shape // expected.shape)] = True
                     assert_exact(reader, window, wanted, expected)
+                assert_exact(other, window, wanted, expected)
 
 
 @pytest.mark.parametrize(

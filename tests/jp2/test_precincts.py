@@ -22,6 +22,8 @@ from support.blocks import (
     write_indexed,
 )
 
+pytestmark = pytest.mark.usefixtures("either_decoder")
+
 
 def is_indexed(raster):
     with BlockReader(raster) as reader:

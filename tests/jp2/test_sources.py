@@ -23,6 +23,7 @@ from support.blocks import (
 from support.server import serve
 
 PIXELS = noise(1024, 2048) // 16
+pytestmark = pytest.mark.usefixtures("either_decoder")
 
 
 @pytest.fixture(scope="module")

@@ -25,6 +25,13 @@ PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike] | None
 Table: TypeAlias = "PathLike | pd.DataFrame | None"
 
+_WORKERS_NEED = (
+    "chipmill.chips.task",
+    "chipmill.chips.merge",
+    "chipmill.rasters.jp2.decoder",
+    "chipmill.compiling:warm_up",
+)
+
 
 @overload
 def extract(
@@ -70,7 +77,7 @@ def extract(
     job = _Job.of(points, config, {"scenes": scenes, "out": out, **settings})
     with Runtime(job.config.cluster, client, threaded=True) as runtime:
         if not job.problems and not job.config.cache:
-            runtime.prepare("chipmill.chips.task", "chipmill.chips.merge")
+            runtime.prepare(*_WORKERS_NEED)
         from chipmill.chips import pipeline
         from chipmill.chips.journal import Journal
 

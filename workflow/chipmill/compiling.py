@@ -2,7 +2,7 @@
 
 numba's own cache watches only the file that holds a kernel, lets every worker compile at the same
 time, and fails where it cannot write. This one leans on numba's private parts, which is why the
-package caps numba's version.
+package caps numba's version. numba is imported at the first call, since a driver may make none.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import pickle
 import re
 import sys
 import tempfile
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,12 +22,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import llvmlite
-import numba
 import numpy as np
-from numba.core import compiler, serialize, sigutils
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 
 from chipmill.progress import ONCE
 
@@ -35,27 +31,58 @@ log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parent
 _IMPORT = re.compile(r"^from (chipmill[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 _DIGEST_BYTES = 32
+_MAKING = threading.Lock()
 # A process that holds the lock for longer has been stopped, and will not finish.
 _SECONDS_TO_WAIT = 300
 
 
-def kernel(function: Callable[..., Any], **options: Any) -> Any:
-    """Compile a function at its first call, unless some process has done so for this CPU.
+class Kernel:
+    """A function that is compiled at its first call, unless some process has done so for this CPU.
 
-    It releases the GIL, or a busy worker would miss its heartbeats. It divides as NumPy does.
+    It releases the GIL, or a busy worker would miss its heartbeats. It divides as NumPy does. Only
+    Python can call it.
     """
-    dispatcher = numba.njit(nogil=True, error_model="numpy", **options)(function)
-    if not numba.config.DISABLE_JIT:
-        dispatcher.compile = partial(_load_or_compile, dispatcher, dispatcher.compile)
-    return dispatcher
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        self._function, self._options = function, options
+        self._dispatcher: Any = None
+
+    def __call__(self, *args: Any) -> Any:
+        if self._dispatcher is None:
+            with _MAKING:
+                self._dispatcher = self._dispatcher or self._make()
+        return self._dispatcher(*args)
+
+    def _make(self) -> Any:
+        import numba
+
+        dispatcher = numba.njit(nogil=True, error_model="numpy", **self._options)(self._function)
+        if not numba.config.DISABLE_JIT:
+            dispatcher.compile = partial(_load_or_compile, dispatcher, dispatcher.compile)
+        return dispatcher
+
+
+kernel = Kernel
+
+
+def warm_up() -> None:
+    """Do now the part of loading a first kernel that takes longest."""
+    from numba.core.registry import cpu_target
+
+    cpu_target.target_context.refresh()
 
 
 def target() -> tuple[str, str, str]:
     """Return the platform, the CPU and the CPU's features that numba compiles for."""
+    from numba.core.registry import cpu_target
+
     return cpu_target.target_context.codegen().magic_tuple()
 
 
 def _load_or_compile(dispatcher: Any, compile_: Callable[[Any], Any], signature: Any) -> Any:
+    from numba.core import sigutils
+    from numba.core.compiler_lock import global_compiler_lock
+
     kinds = tuple(sigutils.normalize_signature(signature)[0])
     name = _file_name(dispatcher.py_func, kinds)
     with global_compiler_lock:
@@ -70,6 +97,9 @@ def _load_or_compile(dispatcher: Any, compile_: Callable[[Any], Any], signature:
 
 def _file_name(function: Callable[..., Any], kinds: tuple[Any, ...]) -> str:
     """Name all that the machine code depends on. Nodes of several kinds may share the folder."""
+    import llvmlite
+    import numba
+
     versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__
     settings = numba.config.BOUNDSCHECK, int(numba.config.OPT), numba.config.DEBUGINFO_DEFAULT
     facts = _sources(function.__module__), target(), versions, settings, list(map(str, kinds))
@@ -93,8 +123,10 @@ def _sources(module: str) -> str:
 
 def _folders() -> Iterator[Path]:
     """Yield the places for compiled kernels, best first. Any may be read-only."""
-    if numba.config.CACHE_DIR:
-        yield Path(numba.config.CACHE_DIR, "chipmill")
+    from numba import config
+
+    if config.CACHE_DIR:
+        yield Path(config.CACHE_DIR, "chipmill")
     yield _PACKAGE / "__pycache__" / "kernels"
     with suppress(RuntimeError):  # a container's user may have no home
         yield Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "chipmill")
@@ -107,6 +139,8 @@ def _folders() -> Iterator[Path]:
 
 
 def _load(dispatcher: Any, name: str) -> bool:
+    from numba.core.compiler import CompileResult
+
     for folder in _folders():
         try:
             data = (folder / name).read_bytes()
@@ -115,7 +149,7 @@ def _load(dispatcher: Any, name: str) -> bool:
         if hashlib.sha256(body := data[_DIGEST_BYTES:]).digest() == data[:_DIGEST_BYTES]:
             context = dispatcher.targetctx
             context.refresh()
-            result = compiler.CompileResult._rebuild(context, *pickle.loads(body))
+            result = CompileResult._rebuild(context, *pickle.loads(body))
             context.insert_user_function(result.entry_point, result.fndesc, [result.library])
             dispatcher.add_overload(result)
             return True
@@ -123,6 +157,8 @@ def _load(dispatcher: Any, name: str) -> bool:
 
 
 def _save(result: Any, name: str) -> None:
+    from numba.core import serialize
+
     if result.library.has_dynamic_globals:
         raise TypeError(f"{name} holds addresses, which mean nothing in another process")
     body = serialize.dumps(result._reduce())

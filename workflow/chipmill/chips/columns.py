@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from chipmill.chips.choose import Choices
 from chipmill.chips.plan import Plan
-from chipmill.formats.tables.cells import to_numpy
 from chipmill.model.arrays import Array
+from chipmill.model.arrow import to_numpy
 from chipmill.model.points import Points
 from chipmill.model.schema import Status
 

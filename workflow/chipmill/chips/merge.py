@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from chipmill.chips.thresholds import lookup_table
 from chipmill.errors import WorkError
 from chipmill.kernels import cpu
 from chipmill.model.arrays import Array, Ints
+from chipmill.model.arrow import from_numpy
 from chipmill.model.recipe import Recipe
 from chipmill.model.schema import Status
 from chipmill.runtime.threads import in_threads
@@ -20,6 +21,7 @@ from chipmill.store.reading import Store
 from chipmill.store.staging import Staging
 
 _STEP_BYTES = 2**22
+_TASK_BYTES = 2**28
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,9 +42,22 @@ class ShardJob:
     sources: Mapping[int, Source | Store]  # a store is the earlier output, whose rows still hold
 
 
-def merge_shard(job: ShardJob) -> dict[str, float]:
-    """Write one shard, noting each row's status and fractions. Return the time it took."""
+def shards_at_once(shard_bytes: int) -> int:
+    """Writing a shard is mostly waiting, so small ones go side by side in one task."""
+    return 1 << max(0, (_TASK_BYTES // shard_bytes).bit_length() - 1)
+
+
+def merge_shards(jobs: Sequence[ShardJob]) -> dict[str, float]:
+    """Write shards, noting each row's status and fractions. Return the time it took."""
     monitor = Monitor()
+    if len(jobs) == 1:
+        _merge(jobs[0], monitor)
+    else:
+        list(in_threads(lambda job: _merge(job, monitor), jobs))
+    return dict(monitor.seconds)
+
+
+def _merge(job: ShardJob, monitor: Monitor) -> None:
     shard = _Shard(job)
     with monitor.stage("scale"):
         for number, source in job.sources.items():
@@ -58,8 +73,7 @@ def merge_shard(job: ShardJob) -> dict[str, float]:
         )
     with monitor.stage("write"), job.staging.writer(job.shard) as writer:
         writer.extend("tensors", shard.tensors)
-        writer.commit(shard.notes)
-    return dict(monitor.seconds)
+        writer.commit({name: from_numpy(values) for name, values in shard.notes.items()})
 
 
 class _Shard:

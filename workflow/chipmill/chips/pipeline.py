@@ -16,7 +16,7 @@ from chipmill.chips import columns, radiometry
 from chipmill.chips.choose import Choices, choose
 from chipmill.chips.earlier import Earlier, scene_stamps
 from chipmill.chips.journal import Journal
-from chipmill.chips.merge import ShardJob, Source, merge_shard
+from chipmill.chips.merge import ShardJob, Source, merge_shards, shards_at_once
 from chipmill.chips.parts import Part, Shelf, TileJob, find_part
 from chipmill.chips.plan import Plan
 from chipmill.chips.task import Receipt, cut_tile
@@ -254,20 +254,26 @@ class _Run:
         staging = self._build.stage(schema, key)
         pending = staging.pending()
 
-        def task(shard: int) -> Task[dict[str, float]]:
+        def job(shard: int) -> ShardJob:
             rows = scene[shard * schema.shard_rows :][: schema.shard_rows]
             its = {number: sources[number] for number in np.unique(rows[rows >= 0]).tolist()}
-            job = ShardJob(
+            return ShardJob(
                 staging=staging, shard=shard, recipe=plan.recipe, scene=rows, sources=its
             )
-            return Task("merge", f"shard{shard}", merge_shard, (job,))
 
-        light = len(pending) * schema.shard_rows * plan.recipe.field.row_bytes < _LIGHT_MERGE_BYTES
+        shard_bytes = schema.shard_rows * plan.recipe.field.row_bytes
+        step = shards_at_once(shard_bytes)
+        groups = [pending[start : start + step] for start in range(0, len(pending), step)]
+        tasks = (
+            Task("merge", f"shard{some[0]}", merge_shards, (list(map(job, some)),), len(some))
+            for some in groups
+        )
+        light = len(pending) * shard_bytes < _LIGHT_MERGE_BYTES
         if not light:
-            self._start(len(pending))
+            self._start(len(groups))
         seconds: Counter[str] = Counter()
         label = f"Merging {counted(len(pending), 'shard')}"
-        for spent in self._runtime.run(label, map(task, pending), total=len(pending), light=light):
+        for spent in self._runtime.run(label, tasks, total=len(pending), light=light):
             seconds.update(spent)
         self._journal.merge_seconds = dict(seconds)
         return staging

@@ -16,10 +16,11 @@ from chipmill.chips import point_columns as columns
 from chipmill.chips.point_columns import Family, Pair
 from chipmill.errors import InputError
 from chipmill.formats.tables import Table
-from chipmill.formats.tables.cells import is_text, matches, plain, to_numpy
+from chipmill.formats.tables.cells import is_text, matches, plain
 from chipmill.formats.tables.geometry import other_shapes
 from chipmill.formats.tables.numbers import Kind, Numbers, parse_numbers
 from chipmill.model.arrays import Bools, Floats
+from chipmill.model.arrow import to_numpy
 
 log = logging.getLogger(__name__)
 

@@ -19,9 +19,10 @@ from chipmill.chips.point_columns import TILE_COLUMN, is_point_header, named_col
 from chipmill.chips.point_positions import Layout
 from chipmill.errors import InputError
 from chipmill.formats.tables import Table, read_seq, read_table
-from chipmill.formats.tables.cells import plain, to_numpy
+from chipmill.formats.tables.cells import plain
 from chipmill.formats.tables.numbers import Numbers
 from chipmill.model.arrays import Bools, Floats, Ints
+from chipmill.model.arrow import to_numpy
 from chipmill.model.points import Points
 
 log = logging.getLogger(__name__)

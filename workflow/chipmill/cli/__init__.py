@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -110,4 +111,10 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(run_command(sys.argv[1:]))
+    # A command makes many objects as it imports, and little garbage. Collecting at the usual rate
+    # and again at the end, and idle BLAS threads, would each cost a short run a tenth of a second.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000)
+    code = run_command(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)

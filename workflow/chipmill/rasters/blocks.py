@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import tempfile
 import threading
@@ -10,28 +9,26 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
 from chipmill.model.arrays import Array, Bools
 from chipmill.model.grid import CELL, Window
 from chipmill.model.scene import Decoder, Raster
-from chipmill.progress import ONCE
 from chipmill.rasters import tiff_index
 from chipmill.rasters.files import damaged, open_bytes, open_raster
-from chipmill.rasters.jp2 import decoder as jp2
-from chipmill.rasters.jp2 import thinning
-from chipmill.rasters.jp2.tiles import Tile, Tiles
 from chipmill.rasters.ranges import Unsupported, naming
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from chipmill.rasters.jp2.reader import Jp2Reader
+    from chipmill.rasters.jp2.tiles import Tile
 
 R = TypeVar("R", bound="Request")
 
-# Wanted cells that fill the lanes well, counting each block as a few more: four of ESA's whole
-# blocks, or some dozens with a chip each.
-_BATCH_CELLS, _BLOCK_CELLS = 4 * 4096, 512
+# Wanted cells that fill the lanes well, counting each block as a few more: two of ESA's whole
+# blocks, or sixteen with a chip each.
+_BATCH_CELLS, _BLOCK_CELLS = 2 * 4096, 512
 _SIDE = 1024
 # A file stored in larger pieces than this, such as one strip, is too big to hand out whole.
 _LARGEST_PIECE = 4096 * 4096
@@ -92,22 +89,23 @@ def read_together(requests: Sequence[Request]) -> Generator[list[Array], None, N
     `ReadError` that names the file.
     """
     tiles = [request.reader.tile(request.window, request.wanted) for request in requests]
-    ours = [
-        tile if tile and request.reader.takes_lanes(tile) else None
-        for request, tile in zip(requests, tiles, strict=True)
-    ]
-    with closing(jp2.decode_in_lanes([tile for tile in ours if tile])) as decoded:
-        for request, tile, in_lanes in zip(requests, tiles, ours, strict=True):
+    with closing(_decode([tile for tile in tiles if tile])) as decoded:
+        for request, tile in zip(requests, tiles, strict=True):
             raster = request.reader.raster
-            if tile is None:
-                bands = request.reader.read_pieces(request)
-            else:
-                with naming(raster.file):
-                    pixels = next(decoded) if in_lanes else jp2.decode_in_openjpeg(tile)
-                bands = [pixels] * len(request.indexes)
+            with naming(raster.file):
+                if tile:
+                    bands = [next(decoded)] * len(request.indexes)
+                else:
+                    bands = request.reader.read_pieces(request)
             for pixels in bands if raster.nodata else ():
                 pixels[pixels == raster.nodata] = 0
             yield bands
+
+
+def _decode(tiles: list[Tile]) -> Generator[Array, None, None]:
+    from chipmill.rasters.jp2.decoder import decode
+
+    yield from decode(tiles)
 
 
 def batched(requests: Iterable[R]) -> Iterator[list[R]]:
@@ -128,20 +126,19 @@ class BlockReader:
     def __init__(self, raster: Raster, decoder: Decoder = "auto") -> None:
         self.raster, self._decoder = raster, decoder
         self._open = ExitStack()
-        self._tiles: Tiles | None = None
+        self._jp2: Jp2Reader | None = None
         self._pieces: tiff_index.Pieces | None = None
         self._unpacked: dict[int, int] = {}  # file descriptors, by band
-        self._told: set[str] = set()
 
     def __enter__(self) -> Self:
         raster = self.raster
         with ExitStack() as stack, naming(raster.file):
             self._source = stack.enter_context(open_bytes(raster.file))
             if raster.driver.startswith("JP2"):
-                try:
-                    self._tiles = Tiles(self._source, raster)
-                except Unsupported as kind:
-                    self._tell(f"OpenJPEG, for files with {kind}")
+                # Imported here, since it brings numba to a process that may need none.
+                from chipmill.rasters.jp2.reader import Jp2Reader
+
+                self._jp2 = Jp2Reader(self._source, raster, self._decoder)
             else:
                 with suppress(Unsupported):
                     self._pieces = tiff_index.index_pieces(self._source, raster)
@@ -165,34 +162,13 @@ class BlockReader:
 
         It decodes to what `read` returns, except that a tagged nodata is left as it is.
         """
-        tile = self.tile(window, wanted)
         with naming(self.raster.file):
-            return thinning.codestream(tile) if tile else None
+            return self._jp2.codestream(window, wanted) if self._jp2 else None
 
     def tile(self, window: Window, wanted: Bools | None) -> Tile | None:
         """Fetch a block of a JP2, or return None if `read_pieces` must read it."""
         with naming(self.raster.file):
-            try:
-                return self._tiles.fetch(window, wanted) if self._tiles else None
-            except Unsupported as kind:
-                self._tell(f"OpenJPEG, for files with {kind}")
-                return None
-
-    def takes_lanes(self, tile: Tile) -> bool:
-        if self._decoder == "openjpeg":
-            self._tell("OpenJPEG, as asked")
-            return False
-        with naming(self.raster.file):
-            if jp2.instruction_set() and not jp2.suits_lanes(tile):
-                self._tell("OpenJPEG, for files with truncated or very large code blocks")
-                return False
-        self._tell(jp2.describe())
-        return bool(jp2.instruction_set())
-
-    def _tell(self, decoder: str) -> None:
-        if decoder not in self._told:
-            self._told.add(decoder)
-            log.info("JPEG 2000 decoder: %s", decoder, **ONCE)
+            return self._jp2.tile(window, wanted) if self._jp2 else None
 
     def read_pieces(self, request: Request) -> list[Array]:
         """Inflate a GeoTIFF's tiles or strips, or leave the block to GDAL."""
@@ -206,10 +182,8 @@ class BlockReader:
             pieces = None
         needed = _needed(window, request.wanted, height, width)
         if pieces and pieces.inflatable:
-            with naming(raster.file):
-                return tiff_index.inflate(
-                    self._source, pieces, window, needed, [index - 1 for index in indexes]
-                )
+            bands = [index - 1 for index in indexes]
+            return tiff_index.inflate(self._source, pieces, window, needed, bands)
         pixels = np.zeros((len(indexes), window.height, window.width), raster.dtype)
         with open_raster(raster.file) as dataset:
             self._check(dataset.shape)

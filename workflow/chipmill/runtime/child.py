@@ -1,15 +1,16 @@
-"""The program of a local CPU worker. Its arguments are modules to import ahead of any task.
+"""The program of a local CPU worker.
 
-It reads the worker's options from its standard input, and lives only while that stays open.
+Its arguments are modules to import, or `module:function`s to call, ahead of any task. It reads the
+worker's options from its standard input, and lives only while that stays open.
 """
 
 from __future__ import annotations
 
 import asyncio
 import gc
-import importlib
 import os
 import pickle
+import pkgutil
 import queue
 import struct
 import sys
@@ -25,7 +26,8 @@ def main() -> None:
     # Imports make many objects and no garbage, so the collector would only slow them.
     gc.disable()
     for module in ("chipmill.runtime.parcels", "chipmill.runtime.checks", *sys.argv[1:]):
-        importlib.import_module(module)
+        if callable(found := pkgutil.resolve_name(module)):
+            found()
     gc.freeze()
     gc.enable()
     asyncio.run(_work(*pickle.loads(inbox.get())))

@@ -57,7 +57,7 @@ class Dispatcher:
         self._tasks, self._advance = iter(tasks), advance
         self._ready: deque[_Entry] = deque()
         self._flights: dict[str, _Flight] = {}
-        self._reports: queue.SimpleQueue[tuple[float, tuple[str, float]]] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[tuple[float, tuple[str, Any]]] = queue.SimpleQueue()
         self._topic = f"chipmill-{uuid.uuid4().hex}"
         self._subscribed = False
         self._next_look = 0.0
@@ -168,9 +168,11 @@ class Dispatcher:
 
     def _show_reports(self) -> None:
         while not self._reports.empty():
-            _, (key, fraction) = self._reports.get()
-            if flight := self._flights.get(key):
-                self._show(flight.entry, fraction)
+            _, (key, report) = self._reports.get()
+            if not isinstance(report, float):
+                parcels.log_once(tuple(report), self._roster.logged)
+            elif flight := self._flights.get(key):
+                self._show(flight.entry, report)
 
     def _show(self, entry: _Entry, fraction: float) -> None:
         if fraction > entry.fraction:

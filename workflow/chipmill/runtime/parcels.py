@@ -22,6 +22,7 @@ from chipmill.runtime.worker import Host, hosted_by
 _THIS_PROCESS = uuid.uuid4().hex
 
 Line = tuple[str, int, str]  # logger, level, message
+_Send = Callable[[Line], None] | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -93,7 +94,7 @@ def _run_task(parcel: Parcel) -> Outcome:
         report=lambda fraction: worker.log_event(parcel.topic, (parcel.key, fraction)),
         stopped=stopped,
     )
-    outcome = _open(parcel, host)
+    outcome = _open(parcel, host, lambda line: worker.log_event(parcel.topic, (parcel.key, line)))
     for monitor in host.monitors:
         for stage, seconds in dict(monitor.seconds).items():
             context_meter.digest_metric(stage, seconds, "seconds")
@@ -103,11 +104,11 @@ def _run_task(parcel: Parcel) -> Outcome:
 async def run_beside_tasks(parcel: Parcel, dask_worker: Worker) -> Outcome:
     """For `Client.run`, which would otherwise hold up the worker's heartbeats."""
     host = Host(threads=parcel.threads)
-    return await asyncio.get_running_loop().run_in_executor(None, _open, parcel, host)
+    return await asyncio.get_running_loop().run_in_executor(None, _open, parcel, host, None)
 
 
-def _open(parcel: Parcel, host: Host) -> Outcome:
-    with _collected_log(parcel) as lines, hosted_by(host):
+def _open(parcel: Parcel, host: Host, send: _Send) -> Outcome:
+    with _collected_log(parcel, send) as lines, hosted_by(host):
         try:
             function, args = pickle.loads(parcel.call)
             return Outcome(function(*args), None, lines)
@@ -116,18 +117,21 @@ def _open(parcel: Parcel, host: Host) -> Outcome:
 
 
 class _Collector(logging.Handler):
-    def __init__(self, level: int) -> None:
+    def __init__(self, level: int, send: _Send) -> None:
         super().__init__(level)
+        self._send = send
         self.lines: list[Line] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         self.lines.append((record.name, record.levelno, record.getMessage()))
+        if self._send:
+            self._send(self.lines[-1])
 
 
 @contextmanager
-def _collected_log(parcel: Parcel) -> Iterator[list[Line]]:
+def _collected_log(parcel: Parcel, send: _Send) -> Iterator[list[Line]]:
     """Keep what the call logs, since nobody reads a worker's own log."""
-    collector, logger = _Collector(parcel.log_level), logging.getLogger("chipmill")
+    collector, logger = _Collector(parcel.log_level, send), logging.getLogger("chipmill")
     if parcel.sender != _THIS_PROCESS:
         logger.setLevel(parcel.log_level)
         logger.addHandler(collector)
@@ -137,12 +141,16 @@ def _collected_log(parcel: Parcel) -> Iterator[list[Line]]:
         logger.removeHandler(collector)
 
 
+def log_once(line: Line, logged: set[Line]) -> None:
+    if line not in logged:
+        logged.add(line)
+        logging.getLogger(line[0]).log(line[1], "%s", line[2])
+
+
 def unpack(outcome: Outcome, logged: set[Line]) -> Any:
     """Log the outcome's lines that are not in `logged`, then return its value or raise."""
     for line in outcome.lines:
-        if line not in logged:
-            logged.add(line)
-            logging.getLogger(line[0]).log(line[1], "%s", line[2])
+        log_once(line, logged)
     if outcome.error:
         raise outcome.error
     return outcome.value

@@ -75,7 +75,7 @@ class Runtime:
         return self._backend
 
     def prepare(self, *modules: str) -> None:
-        """Let a local worker start up and import these modules while the caller plans.
+        """Let a local worker start up and import or call these names while the caller plans.
 
         Optional, instant, and harmless if no cluster follows.
         """

@@ -16,13 +16,21 @@ _AHEAD = 4  # items for each thread
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """Map in order, taking items only a little ahead. If a call fails, no more begin."""
+    """Map in order, taking items only a little ahead. If a call fails, no more begin.
+
+    Inside a call, another `in_threads` has one thread.
+    """
     threads = worker.threads()
+
+    def call(item: T) -> R:
+        with worker.hosted_by(worker.Host(threads=1)):
+            return function(item)
+
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
-            pending.append(pool.submit(function, item))
+            pending.append(pool.submit(call, item))
             if len(pending) > _AHEAD * threads:
                 yield pending.popleft().result()
         while pending:

@@ -1,8 +1,4 @@
-"""Arrow columns to and from NumPy and Python.
-
-pyarrow's own conversions, and any Python value passed to its compute functions, import pandas.
-That takes longer than reading a million points, so these go through buffers.
-"""
+"""Cells of Arrow columns, without the import of pandas that `model.arrow` tells of."""
 
 from __future__ import annotations
 
@@ -14,35 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from chipmill.model.arrays import Array, Bools
-
-
-def to_numpy(column: pa.ChunkedArray, dtype: type, fill: float = 0) -> Array:
-    """Copy numbers or booleans, with `fill` for nulls."""
-    out: Array = np.empty(len(column), dtype)
-    start = 0
-    for chunk in column.chunks:
-        if not len(chunk):
-            continue
-        validity, data = chunk.buffers()
-        part = out[start : start + len(chunk)]
-        if pa.types.is_boolean(chunk.type):
-            part[:] = _bits(data, chunk)
-        else:
-            kind = "f" if pa.types.is_floating(chunk.type) else str(chunk.type)[0]
-            stored = np.dtype(f"{kind}{chunk.type.byte_width}")
-            part[:] = np.frombuffer(data, stored, len(chunk), chunk.offset * stored.itemsize)
-        if chunk.null_count:
-            part[~_bits(validity, chunk)] = fill
-        start += len(chunk)
-    return out
-
-
-def from_numpy(values: Array) -> pa.Array:
-    """Wrap numbers or booleans."""
-    data = np.packbits(values, bitorder="little") if values.dtype == bool else values
-    buffers = [None, pa.py_buffer(np.ascontiguousarray(data))]
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+from chipmill.model.arrays import Bools
+from chipmill.model.arrow import from_numpy, to_numpy
 
 
 def from_strings(values: Sequence[str]) -> pa.Array:
@@ -90,12 +59,6 @@ def matches(column: pa.ChunkedArray, pattern: str) -> Bools:
 
 def only(column: pa.ChunkedArray, wanted: Bools) -> pa.ChunkedArray:
     return column if wanted.all() else column.filter(from_numpy(wanted))
-
-
-def _bits(buffer: pa.Buffer, chunk: pa.Array) -> Bools:
-    first, skipped = divmod(chunk.offset, 8)
-    packed = np.frombuffer(buffer, np.uint8)[first:]
-    return np.unpackbits(packed, count=skipped + len(chunk), bitorder="little")[skipped:].view(bool)
 
 
 def _spell(value: object) -> str:

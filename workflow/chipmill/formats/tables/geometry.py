@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from chipmill.formats.tables.cells import from_numpy, to_numpy
 from chipmill.formats.tables.table import Geometry, Table
 from chipmill.model.arrays import Floats, Ints
+from chipmill.model.arrow import from_numpy, to_numpy
 
 _PLAIN_POINT = np.dtype([("order", "u1"), ("kind", "<u4"), ("x", "<f8"), ("y", "<f8")])
 _KINDS = {

@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from chipmill.errors import InputError
-from chipmill.formats.tables.cells import is_text, to_numpy
+from chipmill.formats.tables.cells import is_text
 from chipmill.formats.tables.numbers import parse_numbers
 from chipmill.formats.tables.table import Table
 from chipmill.model.arrays import Array, Bools, Ints
+from chipmill.model.arrow import to_numpy
 from chipmill.model.schema import MAX_ROWS
 from chipmill.progress import counted
 

@@ -10,8 +10,9 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from chipmill.formats.tables.cells import from_numpy, is_empty, only
+from chipmill.formats.tables.cells import is_empty, only
 from chipmill.model.arrays import Bools, Ints
+from chipmill.model.arrow import from_numpy
 
 _LINES_SHOWN = 5
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
+from contextlib import closing
 from functools import cache
 
 import numpy as np
@@ -11,7 +12,7 @@ from chipmill import compiling
 from chipmill.model.arrays import Array
 from chipmill.rasters.jp2 import workspace
 from chipmill.rasters.jp2.lanes import instructions
-from chipmill.rasters.jp2.lanes.batches import covers, decode_blocks
+from chipmill.rasters.jp2.lanes.batches import decode_blocks
 from chipmill.rasters.jp2.lanes.stuffing import PADDING
 from chipmill.rasters.jp2.packets import BLOCK, RAW_BLOCK
 from chipmill.rasters.jp2.thinning import codestream
@@ -35,12 +36,14 @@ def describe() -> str:
     return f"chipmill's own, with {name}" if name else "OpenJPEG, as this CPU lacks AVX2 and NEON"
 
 
-def suits_lanes(tile: Tile) -> bool:
-    return covers(tile.blocks)
+def decode(tiles: Sequence[Tile]) -> Generator[Array, None, None]:
+    """Yield each tile's pixels. The tiles share the lanes, and may be of any files."""
+    with closing(_in_lanes([tile for tile in tiles if tile.in_lanes])) as decoded:
+        for tile in tiles:
+            yield next(decoded) if tile.in_lanes else _in_openjpeg(tile)
 
 
-def decode_in_lanes(tiles: Sequence[Tile]) -> Generator[Array, None, None]:
-    """Yield the pixels of tiles that suit the lanes. They share them, and may be of any files."""
+def _in_lanes(tiles: Sequence[Tile]) -> Generator[Array, None, None]:
     starts = np.cumsum([0, *(len(tile.data) for tile in tiles)])
     counts = [len(tile.blocks) for tile in tiles]
     blocks = np.concatenate([tile.blocks.view(RAW_BLOCK) for tile in tiles]).view(BLOCK)
@@ -53,7 +56,7 @@ def decode_in_lanes(tiles: Sequence[Tile]) -> Generator[Array, None, None]:
             yield synthesise(tile, its, coefficients, space).astype(tile.header.dtype, copy=False)
 
 
-def decode_in_openjpeg(tile: Tile) -> Array:
+def _in_openjpeg(tile: Tile) -> Array:
     import imagecodecs
 
     try:

@@ -32,6 +32,7 @@ class Tile:
     data: Array
     bands: Array
     lengths: Ints  # of each packet in `data`: 0 if it was left out, and -1 without an index
+    in_lanes: bool = False  # whether our own decoder takes it
     _blocks: Array | None = field(default=None, init=False)
 
     @property

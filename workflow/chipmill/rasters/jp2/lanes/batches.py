@@ -67,7 +67,7 @@ def decode_blocks(data: Array, blocks: Array, space: Workspace) -> Array:
 
 @kernel
 def _allot(blocks: Array, order: Ints) -> int:
-    """Lay each batch's coefficients out as (y, lane, x), and return how many there are in all."""
+    """Lay each batch's coefficients out as (lane, y, x), and return how many there are in all."""
     total = 0
     for first in range(0, len(order), LANES):
         some = order[first : first + LANES]
@@ -75,9 +75,15 @@ def _allot(blocks: Array, order: Ints) -> int:
         width = -(-width // EDGE) * EDGE
         for lane in range(len(some)):
             block = blocks[some[lane]]
-            block.target, block.stride = total + lane * width, LANES * width
-        total += height * LANES * width
+            block.target, block.stride = total + lane * _step(height, width), width
+        total += LANES * _step(height, width)
     return total
+
+
+@inline
+def _step(height: int, width: int) -> int:
+    """Lanes are filled side by side, so a power of two apart they would fight for the cache."""
+    return height * width + (16 if height * width >= 256 else 0)
 
 
 @inline
@@ -147,14 +153,15 @@ def _run(stream: Array, samples: Any, fields: Any, height: int, width: int, plan
 @helper
 def _unload(samples: Any, lanes: Array, out: Array, first: Any, height: int, planes: int) -> None:
     """Write the coefficients where `_allot` put them. Past a block's edge they mean nothing."""
-    target, width = first.target, first.stride // LANES
+    target, width = first.target, first.stride
+    step = _step(height, width)
     for y in range(height):
         for x in range(0, width, EDGE):
             for n in range(EDGE):
                 vectors(lanes)[n] = _coefficient(samples, place(y, x + n), planes)
             for lane in range(0, LANES, EDGE):
-                at = target + (y * LANES + lane) * width + x
-                store_transposed(lanes, lane, LANES, out, at, width)
+                at = target + lane * step + y * width + x
+                store_transposed(lanes, lane, LANES, out, at, step)
 
 
 @inline
