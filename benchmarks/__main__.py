@@ -46,9 +46,9 @@ def main() -> None:
     results: Results = {name: {} for name in CASES if name in options.cases}
     for number in range(options.rounds):
         for name, found in results.items():
-            points = max(40, round(CASES[name].points * (options.side / _WHOLE_SIDE) ** 2))
-            rivals = None if number else options.rivals
-            for result in run_case(CASES[name], work, recipe, points, rivals):
+            case = CASES[name]
+            points = max(40, round(case.points * (options.side / _WHOLE_SIDE) ** 2))
+            for result in run_case(case, work, recipe, points, options.rivals, first=not number):
                 found.setdefault(result.program, []).append(result)
                 print(f"{name}, {result.program}: {result.measure}", file=sys.stderr)
     print(report(results))

@@ -101,9 +101,12 @@ class Result:
 
 
 def run_case(
-    case: Case, work: Path, recipe: Recipe, points: int, rivals: Path | None
+    case: Case, work: Path, recipe: Recipe, points: int, rivals: Path | None, *, first: bool = True
 ) -> Iterator[Result]:
-    """Run chipmill and then each baseline, and check that they agree."""
+    """Run chipmill and then each baseline, and check that they agree.
+
+    After the first round, only the baseline that the ratio is taken against runs again.
+    """
     tiles = make_tiles(work, recipe, case.kind, case.tiles)
     if not case.points:
         yield from _run_band(min(tiles.rglob("*B04_10m.jp2")))
@@ -134,7 +137,8 @@ def run_case(
         checks.check_equal(store, out / "cpu.zarr")
         yield Result(program="cpu", measure=measured, points=points)
 
-    for name in case.baselines + (RIVALS if rivals and case.baselines else ()):
+    programs = case.baselines + (RIVALS if rivals and case.baselines else ())
+    for name in programs if first else programs[:1]:
         python = rivals if name in RIVALS else sys.executable
         script, result = _HERE / "baselines" / f"{name}.py", out / f"{name}.npz"
         measured = measure([python, script, tiles, table, result, case.scale])

@@ -6,6 +6,8 @@ import pytest
 import rasterio
 
 import chipmill
+from chipmill.demo.jp2 import write_jp2
+from chipmill.model.grid import Grid
 from support.tiles import BANDS, write_csv
 
 
@@ -13,11 +15,21 @@ from support.tiles import BANDS, write_csv
     ("case", "settings"),
     [("default", {}), ("compat notebook", {"compat": "notebook"}), ("scale raw", {"scale": "raw"})],
 )
-def test_bolzano_gives_the_expected_bytes(shared_data, tmp_path, client, caplog, case, settings):
-    folder = shared_data / "bolzano"
+@pytest.mark.parametrize("kind", ["tif", "jp2"])
+def test_bolzano_gives_the_expected_bytes(
+    shared_data, tmp_path, client, caplog, case, settings, kind
+):
+    folder = scene = shared_data / "bolzano"
+    if kind == "jp2":
+        (scene := tmp_path / "bolzano").mkdir()
+        for path in folder.glob("*.tif"):
+            with rasterio.open(path) as file:
+                grid = Grid.from_transform(file.transform, file.shape)
+                target, metres = scene / f"{path.stem}.jp2", int(grid.pixel_width)
+                write_jp2(target, file.read(1), grid, "EPSG:32632", metres)
     expected = json.loads((folder / "expected.json").read_text())[case]
     store = chipmill.extract(
-        folder / "points.csv", folder, tmp_path / "o", crs="EPSG:32632", client=client, **settings
+        folder / "points.csv", scene, tmp_path / "o", crs="EPSG:32632", client=client, **settings
     )
     assert hashlib.sha256(store["tensors"][:].tobytes()).hexdigest() == expected["sha256"]
     assert store.attributes["scenes"][0]["thresholds"] == expected.get("thresholds")

@@ -51,6 +51,14 @@ def test_any_geometry_gives_openjpegs_pixels(tmp_path, seeds, said):
     assert said() == {decoder.describe()}
 
 
+@pytest.mark.parametrize("precinct", [2, 4, (2, 256)])
+def test_precincts_smaller_than_a_code_block_are_exact(tmp_path, precinct, said):
+    pixels = noise(70, 90) // 3000
+    path = write_indexed(tmp_path / "a.jp2", pixels, precinct=precinct, levels=1, plt=False)
+    assert_all_exact(describe(path), pixels)
+    assert said() == {decoder.describe()}
+
+
 def test_unlike_files_share_a_batch(tmp_path):
     paths = [random_file(tmp_path / f"{seed}.jp2", seed) for seed in range(10)]
     paths.insert(3, write(tmp_path / "a.tif", noise(50, 60), compress="deflate"))

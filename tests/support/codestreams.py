@@ -6,12 +6,10 @@ For a long run: NUMBA_BOUNDSCHECK=1 PYTHONPATH=tests python -m support.codestrea
 import sys
 import tempfile
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from rasterio._err import CPLE_BaseError
 
 from chipmill.model.grid import CELL
 from chipmill.rasters.jp2 import decoder, packets, thinning, workspace
@@ -40,23 +38,15 @@ def picture(random, shape, bits):
 def random_file(path, seed):
     """Tiles of any size start at odd places, and end in slivers."""
     random = np.random.default_rng(seed)
-    for _ in range(5):
-        # OpenJPEG's encoder runs out of room for noise in very small precincts.
-        with suppress(CPLE_BaseError):
-            return _write_any(path, random)
-        path.unlink()
-    return _write_any(path, random)
-
-
-def _write_any(path, random):
-    bits, tile = int(random.choice([2, 8, 9, 12, 15, 16])), random.integers(33, 200, 2)
-    shape = tile * random.integers(1, 3, 2) + random.choice([0, 1, 2, 3, 17, 31], 2)
+    bits, tile = int(random.choice([4, 8, 9, 12, 15, 16])), random.integers(33, 200, 2)
+    # OpenJPEG's encoder overruns its buffers on a tile of one pixel, and on smaller precincts.
+    shape = tile * random.integers(1, 3, 2) + random.choice([0, 0, 1, 2, 3, 17, 31], 2, False)
     return write_indexed(
         path,
         picture(random, shape, bits),
         tile=tile,
         code_block=4 << random.integers(0, 5, 2),
-        precinct=4 << random.integers(0, 8, 2),
+        precinct=16 << random.integers(0, 6, 2),
         levels=random.integers(0, 6),
         nbits=bits,
         plt=bool(random.integers(2)),
