@@ -1,23 +1,35 @@
-"""Decode one JP2 band on one thread, from the file to pixels, with our decoder and OpenJPEG's."""
+"""Decode one JP2 band on one thread, as a run does, with our decoder and with OpenJPEG."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from time import perf_counter
 
-import imagecodecs
 import numpy as np
 
-from chipmill.rasters.images import read_image
+from chipmill.model.scene import File
+from chipmill.rasters.blocks import BlockReader, Request, batched, read_together, windows
+from chipmill.scenes.headers import read_header
+from chipmill.scenes.product import Asset
 
 
 def time_band(path: Path) -> tuple[float, float]:
-    """Return the seconds of each. Their pixels must be the same."""
-    start = perf_counter()
-    ours = read_image(str(path))[0][..., 0]
-    middle = perf_counter()
-    theirs = imagecodecs.jpeg2k_decode(path.read_bytes(), numthreads=1)
-    end = perf_counter()
-    if not np.array_equal(ours, theirs):
-        raise SystemExit(f"The decoders differ on {path}.")
-    return middle - start, end - middle
+    """Return the seconds of each, from the file to each tile's pixels, which must be the same.
+
+    They take turns at every few tiles, so that a drift in the machine's speed meets both.
+    """
+    raster = read_header(Asset(band="B04", file=File(location=str(path)))).raster
+    seconds = {"auto": 0.0, "openjpeg": 0.0}
+
+    def decode(name: str, requests: list[Request]) -> list[np.ndarray]:
+        start = perf_counter()
+        tiles = [pixels for (pixels,) in read_together(requests)]
+        seconds[name] += perf_counter() - start
+        return tiles
+
+    with BlockReader(raster) as ours, BlockReader(raster, "openjpeg") as theirs:
+        for batch in batched(map(ours.request, windows(raster))):
+            expected = decode("openjpeg", [theirs.request(request.window) for request in batch])
+            if not all(map(np.array_equal, decode("auto", batch), expected)):
+                raise SystemExit(f"The decoders differ on {path}.")
+    return seconds["auto"], seconds["openjpeg"]
