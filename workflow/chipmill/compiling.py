@@ -39,12 +39,12 @@ _SECONDS_TO_WAIT = 300
 class Kernel:
     """A function that is compiled at its first call, unless some process has done so for this CPU.
 
-    It releases the GIL, or a busy worker would miss its heartbeats. It divides as NumPy does. Only
-    Python can call it.
+    It releases the GIL, or a busy worker would miss its heartbeats. It divides as NumPy does.
+    Compiled code cannot call it, but can call a plain `njit` of its `function`.
     """
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
-        self._function, self._options = function, options
+        self.function, self._options = function, options
         self._dispatcher: Any = None
 
     def __call__(self, *args: Any) -> Any:
@@ -56,7 +56,7 @@ class Kernel:
     def _make(self) -> Any:
         import numba
 
-        dispatcher = numba.njit(nogil=True, error_model="numpy", **self._options)(self._function)
+        dispatcher = numba.njit(nogil=True, error_model="numpy", **self._options)(self.function)
         if not numba.config.DISABLE_JIT:
             dispatcher.compile = partial(_load_or_compile, dispatcher, dispatcher.compile)
         return dispatcher

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numba import njit
 
 from chipmill import progress
 from chipmill.compiling import kernel
@@ -224,7 +225,7 @@ def _add(total: Array, pixels: Array, unit: float, nodata: float) -> None:
         own[_COUNT, channel], own[_MEAN, channel] = found, mean / unit
         own[_SQUARES, channel] = squares / unit**2
         own[_MIN, channel], own[_MAX, channel] = low / unit, high / unit
-    _merge(total, own)
+    _merge_inside(total, own)
 
 
 @kernel
@@ -239,3 +240,6 @@ def _merge(total: Array, other: Array) -> None:
             total[_SQUARES, channel] += other[_SQUARES, channel] + gap**2 * before * share
             total[_MIN, channel] = min(total[_MIN, channel], other[_MIN, channel])
             total[_MAX, channel] = max(total[_MAX, channel], other[_MAX, channel])
+
+
+_merge_inside = njit(nogil=True, error_model="numpy")(_merge.function)
