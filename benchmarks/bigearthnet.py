@@ -19,7 +19,7 @@ import chipmill
 from benchmarks.rates import Epochs, rates
 from benchmarks.tables import machine
 from chipmill import transforms as T
-from chipmill.importers.bigearthnet.patches import OPTICAL, RADAR
+from chipmill.datasets.importers.bigearthnet.patches import OPTICAL, RADAR
 from chipmill.training.levels import BIGEARTHNET
 
 BATCH = 256

@@ -17,11 +17,11 @@ from pyarrow import csv
 from pyproj import Transformer
 
 from benchmarks.tables import machine
-from chipmill.chips import locate, survey
-from chipmill.chips.plan import make_plan
-from chipmill.chips.points import read_points
+from chipmill.catalogs import find_products
+from chipmill.chips.plan import locate, offers
+from chipmill.chips.plan.covers import make_plan
 from chipmill.config.model import Config
-from chipmill.scenes import find_products
+from chipmill.samples.points import read_points
 
 _SIDE = 10_980
 _BANDS = {"B02": 10, "B03": 10, "B04": 10, "B08": 10, "SCL": 20}
@@ -95,9 +95,9 @@ def _round(table: Path, scenes: Path) -> tuple[float, float, float]:
     _floor(table)
     marks.append(perf_counter())
     points = read_points(table)
-    index = survey.free_points(points)
+    index = offers.free_points(points)
     marks.append(perf_counter())
-    found = survey.survey(points, index, find_products([str(scenes)]), recipe)
+    found = offers.open_offers(points, index, find_products([str(scenes)]), recipe)
     marks.append(perf_counter())
     plan = make_plan(points, index, found, recipe)
     marks.append(perf_counter())

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import rasterio
 
-from chipmill.demo.safe import Product, write_safe
+from chipmill.demo.safe import Granule, write_safe
 from chipmill.model.arrays import Array
 
 BANDS = ("B08", "B04", "B03", "B02")
@@ -82,9 +82,9 @@ def make_points(tiles: Path, total: int) -> Path:
     return path.with_suffix(".new").rename(path)
 
 
-def _product(number: int) -> Product:
+def _product(number: int) -> Granule:
     west = 300_000.0 + number * 109_800
-    return Product(tile=_NAMES[number], west=west, baseline="02.14", offset=None)
+    return Granule(tile=_NAMES[number], west=west, baseline="02.14", offset=None)
 
 
 def _read_scene(folder: Path) -> dict[str, Array]:
@@ -135,7 +135,7 @@ def _cloud_over(pixels: dict[str, Array], recipe: Recipe) -> None:
         pixels[name][empty] = 0
 
 
-def _write_geotiffs(folder: Path, product: Product, pixels: dict[str, Array]) -> None:
+def _write_geotiffs(folder: Path, product: Granule, pixels: dict[str, Array]) -> None:
     for name, band in pixels.items():
         grid = product.grid(name, band)
         path = folder / product.tile / f"{Path(product.image(name)).name}.tif"

@@ -14,8 +14,9 @@ from matplotlib.patches import Rectangle
 
 import chipmill
 from chipmill.demo.acquisitions import GRID
-from chipmill.report.preview import write_preview
-from chipmill.store import pictures
+from chipmill.model.records import scene_records
+from chipmill.views import pictures
+from chipmill.views.preview import write_preview
 
 WIDTH, HEIGHT = 1600, 640
 MAP_WIDTH = 1024
@@ -27,8 +28,8 @@ COVERS = ("sand", "built_up", "cropland", "grassland", "forest", "water")
 def draw_scenes(axes, store):
     """Lay the scenes that gave the most chips on top."""
     with tempfile.TemporaryDirectory() as folder:
-        for scene in sorted(store.attributes["scenes"], key=lambda scene: scene["rows"]):
-            path = write_preview(scene["source"], Path(folder, "a.tif"), overwrite=True)
+        for scene in sorted(scene_records(store.attributes), key=lambda scene: scene.rows):
+            path = write_preview(scene.source, Path(folder, "a.tif"), overwrite=True)
             with rasterio.open(path) as file:
                 west, south, east, north = file.bounds
                 axes.imshow(file.read().transpose(1, 2, 0), extent=(west, east, south, north))

@@ -5,7 +5,7 @@ import pyproj
 import pytest
 
 import chipmill
-from chipmill.chips.locate import PointIndex
+from chipmill.chips.plan.locate import PointIndex
 from chipmill.errors import InputError
 from chipmill.model.grid import Grid
 from support.tiles import Tile, write_csv

@@ -7,7 +7,7 @@ import pytest
 import rasterio
 
 import chipmill
-from chipmill.chips import scl
+from chipmill.chips.cut import scl
 from chipmill.rasters import blocks
 from chipmill.rasters.jp2.decoder import describe
 from support.tiles import notebook_job, random_tile, store_bytes, write_csv

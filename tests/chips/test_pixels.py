@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chipmill.chips.thresholds import Histogram
+from chipmill.chips.cut.thresholds import Histogram
 from chipmill.errors import InputError
 from support import reference
 from support.clusters import cuda_client

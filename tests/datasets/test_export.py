@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import rasterio
 
+from chipmill.datasets.exporters.outputs import export
+from chipmill.datasets.exporters.selection import Selection
 from chipmill.errors import InputError, WorkError
-from chipmill.exporters.outputs import export
-from chipmill.exporters.selection import Selection
 from chipmill.model.schema import Field
 from chipmill.store.updates import save_split
 from support.records import read_records

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import chipmill
+from chipmill.datasets.importers import pictures
 from chipmill.errors import InputError, WorkError
-from chipmill.importers import pictures
 from chipmill.model.schema import Schema
 from support.pictures import picture, save
 from support.tiles import store_bytes
@@ -99,7 +99,7 @@ def test_a_killed_import_carries_on(tmp_path):
         save(tmp_path / "source" / "one" / f"{seed}.png", np.full((512, 512, 3), seed, np.uint16))
     command = [sys.executable, "-m", "chipmill", "import", "imagefolder", "source", "-o"]
     with subprocess.Popen([*command, "out.zarr"], cwd=tmp_path) as process:
-        while not any(tmp_path.glob("out.zarr.partial/shards-*/*.done")):
+        while not any(tmp_path.glob("out.zarr.partial/shards-*/*.arrow")):
             assert process.poll() is None
             time.sleep(0.01)
         process.kill()

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import chipmill
+from chipmill.datasets.formats import tfrecord
+from chipmill.datasets.formats.example import DTYPES, Example
 from chipmill.errors import ReadError
-from chipmill.formats import tfrecord
-from chipmill.formats.example import DTYPES, Example
 from support.pictures import picture
 from support.records import array_features, encode, frame
 from support.stores import write_store

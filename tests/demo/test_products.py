@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import rasterio
 
-from chipmill.demo.jp2 import write_jp2
-from chipmill.demo.safe import NOTICE, Product, write_safe
+from chipmill.demo.safe import NOTICE, Granule, write_safe
 from chipmill.model.grid import Grid
+from chipmill.rasters.jp2.writing import write_jp2
 
 
 def written(path, pixels, resolution):
@@ -55,7 +55,7 @@ def test_pixels_and_georeference_survive(tmp_path, resolution, shape, top):
 @pytest.mark.parametrize(("offset", "listed"), [(-1000, ["-1000"] * 13), (None, [])])
 def test_a_product_states_its_offset_checksums_and_origin(tmp_path, offset, listed):
     bands = {"B04": np.ones((8, 8), np.uint16), "SCL": np.ones((4, 4), np.uint8)}
-    root = write_safe(tmp_path, Product(offset=offset), bands)
+    root = write_safe(tmp_path, Granule(offset=offset), bands)
     metadata = (root / "MTD_MSIL2A.xml").read_text()
     assert NOTICE in metadata
     assert [e.text for e in ElementTree.fromstring(metadata).iter("BOA_ADD_OFFSET")] == listed

@@ -5,14 +5,14 @@ from importlib import import_module
 import numpy as np
 import pytest
 
-from chipmill.kernels.shared import BINS, ChipView, MaskView
+from chipmill.chips.cut.overlaps import BINS, ChipView, MaskView
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module")
 def cuda():
-    return import_module("chipmill.kernels.cuda")
+    return import_module("chipmill.chips.cut.cuda")
 
 
 def block_of(cuda, kind, random):

@@ -14,7 +14,7 @@ COMPILE = """
 import sys
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import cuda, types as t
-from chipmill.kernels.cuda import count_kernel, gather_kernel
+from chipmill.chips.cut.cuda import count_kernel, gather_kernel
 
 major, minor = int(sys.argv[1]), 0
 maps, scl = t.int32[::1], t.uint8[:, ::1]

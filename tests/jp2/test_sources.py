@@ -5,11 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from chipmill.catalogs.headers import read_header
+from chipmill.catalogs.product import Asset
 from chipmill.errors import ReadError
 from chipmill.model.grid import CELL
 from chipmill.model.scene import File
 from chipmill.rasters.blocks import BlockReader
 from support.blocks import (
+    LOSSLESS,
     assert_all_exact,
     assert_exact,
     cut,
@@ -105,3 +108,35 @@ def test_members_of_a_zip_are_exact(tmp_path, method):
     for path in paths:
         file = File(location=str(tmp_path / "a.zip"), member=f"x/{path.name}")
         assert_all_exact(replace(describe(path), file=file), pixels)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"blockysize": 150},
+        {"interleave": "band", "blockysize": 7},
+        {"tiled": True, "blockxsize": 64, "blockysize": 48, "endianness": "big"},
+        {
+            "compress": "lzw",
+            "tiled": True,
+            "blockxsize": 64,
+            "blockysize": 48,
+            "interleave": "band",
+        },
+        {"compress": "zstd", "blockysize": 5, "bigtiff": "yes"},
+        {"compress": "deflate", "nbits": 15},
+        {"driver": "COG", "compress": "lzw", "blocksize": 128},
+        {**LOSSLESS, "codec": "JP2", "quality": "30,100", "blockxsize": 128},
+    ],
+    ids=str,
+)
+def test_what_gdal_decodes_of_a_remote_file_is_exact(tmp_path, options):
+    pixels = noise(450, 410).reshape(3, 150, 410)
+    path = write(tmp_path / "a", pixels, **options)
+    with serve(tmp_path) as server:
+        file = File(location=server.url("a"))
+        found = read_header(Asset(band="B04", file=file, index=2))
+        assert (found.crs, found.raster.grid.west, found.cut_off) == ("EPSG:32630", 4e5, False)
+        assert server.sent < path.stat().st_size / 4
+        assert_all_exact(found.raster, pixels[1])

@@ -10,8 +10,8 @@ import chipmill
 from chipmill.cli import make_app
 from chipmill.config.model import Config
 from chipmill.runtime.settings import ClusterSettings, JobQueueSettings
-from chipmill.store import display
 from chipmill.training.statistics import Statistics
+from chipmill.views import notebook as display
 
 
 def parameters(name, function):

@@ -6,11 +6,11 @@ import pytest
 from PIL import Image
 
 import chipmill
-from chipmill.demo.safe import Product, write_safe
+from chipmill.demo.safe import Granule, write_safe
 from chipmill.errors import InputError
 from chipmill.model.schema import Field
-from chipmill.report.preview import write_preview
-from chipmill.report.sheets import mosaic
+from chipmill.views.preview import write_preview
+from chipmill.views.report.sheets import mosaic
 from support.stores import write_store
 from support.viewing import Page, chip_store, decode, scene_entry
 
@@ -65,7 +65,7 @@ def test_show_refuses_what_it_cannot_draw(store, rows, options, message):
     ],
 )
 def test_a_chip_looks_like_its_scene_under_every_scaling(tmp_path, client, options):
-    rng, product = np.random.default_rng(0), Product()
+    rng, product = np.random.default_rng(0), Granule()
     # Each value lies in the middle of a uint8 step, so that every dtype can hold it.
     bands = {
         band: (1000 + (rng.integers(20, 230, (40, 40)) + 0.5) * fixed / 256).astype("u2")

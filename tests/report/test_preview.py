@@ -3,9 +3,9 @@ import pytest
 import rasterio
 from PIL import Image
 
-from chipmill.demo.safe import Product, write_safe
+from chipmill.demo.safe import Granule, write_safe
 from chipmill.errors import InputError, ReadError
-from chipmill.report.preview import write_preview
+from chipmill.views.preview import write_preview
 
 HEIGHT, WIDTH = 1290, 30  # two rows of blocks, at 10 m and at 20 m
 
@@ -24,7 +24,7 @@ def raw():
 
 @pytest.fixture(scope="module")
 def scene(raw, tmp_path_factory):
-    return write_safe(tmp_path_factory.mktemp("scene"), Product(), raw)
+    return write_safe(tmp_path_factory.mktemp("scene"), Granule(), raw)
 
 
 def read(path):
@@ -59,7 +59,7 @@ def test_ndvi_values_come_from_corrected_reflectance(scene, raw, tmp_path, offse
 
 def test_the_ndvi_ramp_runs_from_red_through_yellow_to_green(tmp_path):
     nir, red = np.array([[[1200, 3700, 6000, 0]], [[2000, 2300, 1200, 1200]]], np.uint16)
-    scene = write_safe(tmp_path, Product(), {"B08": nir, "B04": red})
+    scene = write_safe(tmp_path, Granule(), {"B08": nir, "B04": red})
     out = write_preview(scene, tmp_path / "n.png", kind="ndvi")
     assert np.asarray(Image.open(out))[0].tolist() == [
         [165, 20, 38, 255],
@@ -136,15 +136,15 @@ def test_a_scene_is_never_overwritten_by_its_preview(scene, tmp_path):
 
 def test_several_scenes_are_refused_with_an_example(tmp_path):
     for tile in ("30UVD", "30UVE"):
-        write_safe(tmp_path, Product(tile=tile), {"B04": np.ones((4, 4), np.uint16)})
+        write_safe(tmp_path, Granule(tile=tile), {"B04": np.ones((4, 4), np.uint16)})
     with pytest.raises(InputError, match=r"holds 2.*T30UVD"):
         write_preview(tmp_path, tmp_path / "a.png")
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-900], lambda b: b[:-900] + bytes(898) + b[-2:]])
 def test_a_damaged_band_writes_nothing(raw, tmp_path, damage):
-    scene = write_safe(tmp_path, Product(), {name: raw[name][:60] for name in ("B04", "B08")})
-    band = scene / f"{Product().image('B04')}.jp2"
+    scene = write_safe(tmp_path, Granule(), {name: raw[name][:60] for name in ("B04", "B08")})
+    band = scene / f"{Granule().image('B04')}.jp2"
     band.write_bytes(damage(band.read_bytes()))
     with pytest.raises(ReadError, match="B04_10m"):
         write_preview(scene, tmp_path / "n.tif", kind="ndvi")

@@ -4,8 +4,8 @@ from pyproj import Transformer
 
 from chipmill.errors import InputError
 from chipmill.model.schema import Field
-from chipmill.report.page import write_report
 from chipmill.store.updates import save_split
+from chipmill.views.report.page import write_report
 from support.browser import browser_tab
 from support.stores import write_store
 from support.viewing import THRESHOLDS, Page, chip_store, decode, national_store, scene_entry

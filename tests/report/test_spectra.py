@@ -5,11 +5,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from chipmill.demo.safe import Product, write_safe
-from chipmill.report.cells import write_csv
-from chipmill.report.spectra import spectral_table
+from chipmill.demo.safe import Granule, write_safe
+from chipmill.views.cells import write_csv
+from chipmill.views.spectra import spectral_table
 
-PRODUCTS = (Product(), Product(tile="30UVE", baseline="03.00", offset=None))
+PRODUCTS = (Granule(), Granule(tile="30UVE", baseline="03.00", offset=None))
 
 
 def bands_of(seed):
@@ -58,13 +58,13 @@ def test_the_command_saves_what_the_function_returns(scenes, tmp_path, cli):
 
 def test_an_empty_mask_has_a_count_and_no_statistics(tmp_path):
     bands = {"B04": np.full((4, 4), 1500, np.uint16), "SCL": np.full((2, 2), 6, np.uint8)}
-    table = spectral_table(write_safe(tmp_path, Product(), bands), tmp_path / "t.csv", bands="B04")
+    table = spectral_table(write_safe(tmp_path, Granule(), bands), tmp_path / "t.csv", bands="B04")
     assert table["pixels"].tolist() == [16, 0]
     np.testing.assert_array_equal(pd.read_csv(tmp_path / "t.csv")["mean"], [500, np.nan])
 
 
 def test_a_scene_without_scl_has_only_its_valid_rows(tmp_path, caplog):
-    scene = write_safe(tmp_path, Product(), {"B04": np.full((4, 4), 1500, np.uint16)})
+    scene = write_safe(tmp_path, Granule(), {"B04": np.full((4, 4), 1500, np.uint16)})
     assert spectral_table(scene, bands="B04")["over"].tolist() == ["valid"]
     assert "no rows for the mask" in caplog.text
 
@@ -82,7 +82,7 @@ def test_a_damaged_scene_does_not_stop_the_others(scenes, tmp_path, cli):
     [("--mask-classes", "12"), ("--mask-classes", "trees"), ("--offset", "x"), ("--bands", "")],
 )
 def test_bad_options_are_refused(tmp_path, cli, options):
-    scene = write_safe(tmp_path, Product(), {"B04": np.ones((4, 4), np.uint16)})
+    scene = write_safe(tmp_path, Granule(), {"B04": np.ones((4, 4), np.uint16)})
     result = cli("spectra", scene, "-o", tmp_path / "t.csv", *options)
     assert result.code == 2 and options[0] in result.err
 
@@ -96,9 +96,9 @@ def test_text_is_never_a_formula_and_numbers_stay_numbers(tmp_path):
 
 
 def test_a_scene_named_like_a_formula_is_saved_as_text(tmp_path):
-    from chipmill.report.preview import write_preview
+    from chipmill.views.preview import write_preview
 
-    scene = write_safe(tmp_path, Product(), {"B04": np.full((4, 4), 1500, np.uint16)})
+    scene = write_safe(tmp_path, Granule(), {"B04": np.full((4, 4), 1500, np.uint16)})
     write_preview(scene, tmp_path / "=1+1" / "B04.tif", kind="bands", bands="B04")
     spectral_table(tmp_path / "=1+1", tmp_path / "t.csv", bands="B04")
     assert pd.read_csv(tmp_path / "t.csv")["scene"].tolist() == ["'=1+1"]

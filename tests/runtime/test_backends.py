@@ -68,7 +68,7 @@ def test_cuda_without_a_gpu_is_refused_with_the_remedy():
 def test_auto_takes_the_gpus(three_gpus, caplog):
     assert backend() == "cuda"
     assert caplog.messages == ["Backend: cuda (3 GPUs: Card)"]
-    assert gpus.survey().gpus[2] == gpus.Gpu("2", "Card", 8 << 30, "GPU-10000000002-0")
+    assert gpus.inventory().gpus[2] == gpus.Gpu("2", "Card", 8 << 30, "GPU-10000000002-0")
 
 
 def test_a_gpu_without_the_packages_names_the_extra(three_gpus, monkeypatch, caplog):
@@ -92,7 +92,7 @@ def test_a_gpu_without_the_packages_names_the_extra(three_gpus, monkeypatch, cap
 )
 def test_cuda_visible_devices_is_honoured(three_gpus, monkeypatch, value, ids):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
-    assert [gpu.id for gpu in gpus.survey().gpus] == ids
+    assert [gpu.id for gpu in gpus.inventory().gpus] == ids
     assert backend() == ("cuda" if ids else "cpu")
 
 

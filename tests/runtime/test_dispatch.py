@@ -12,9 +12,10 @@ from chipmill import progress
 from chipmill.errors import InputError
 from chipmill.runtime import checks, limits, worker
 from chipmill.runtime.roster import Member, Roster
-from chipmill.runtime.session import Runtime, Task
+from chipmill.runtime.session import Runtime
 from chipmill.runtime.settings import ClusterSettings
 from chipmill.runtime.supply import Supply
+from chipmill.runtime.worker import Task
 from support import tasks
 from support.clusters import started
 from support.tasks import until

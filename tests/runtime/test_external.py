@@ -7,8 +7,9 @@ import pytest
 from distributed import Client, LocalCluster
 
 from chipmill.errors import InputError, WorkError
-from chipmill.runtime.session import Runtime, Task
+from chipmill.runtime.session import Runtime
 from chipmill.runtime.settings import ClusterSettings
+from chipmill.runtime.worker import Task
 from support import tasks
 from support.clusters import External, started
 from support.tasks import until

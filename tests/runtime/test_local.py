@@ -16,8 +16,9 @@ import pytest
 
 from chipmill.errors import WorkError
 from chipmill.runtime import limits
-from chipmill.runtime.session import Runtime, Task
+from chipmill.runtime.session import Runtime
 from chipmill.runtime.settings import ClusterSettings
+from chipmill.runtime.worker import Task
 from support import tasks
 from support.clusters import environment, listeners, running, started
 from support.tasks import until
@@ -25,7 +26,8 @@ from support.tasks import until
 # No main guard, on purpose.
 SCRIPT = """
 import json, signal, sys
-from chipmill.runtime.session import Runtime, Task
+from chipmill.runtime.session import Runtime
+from chipmill.runtime.worker import Task
 from chipmill.runtime.settings import ClusterSettings
 from support import tasks
 

@@ -10,7 +10,7 @@ import pytest
 
 from chipmill.errors import InputError, ReadError
 from chipmill.model.scene import Checksum, File
-from chipmill.rasters import files, zips
+from chipmill.rasters import files, gdal, zips
 from support.imagery import cut, noise, write_tif
 
 PACKINGS = {"plain": None, "stored": zipfile.ZIP_STORED, "deflated": zipfile.ZIP_DEFLATED}
@@ -44,7 +44,7 @@ def test_any_range_reads_exactly_from_any_thread(tmp_path, packing):
 @pytest.mark.parametrize("name", ["a b.zip", "{odd.zip", "é!?.ZIP"])
 def test_a_raster_opens_wherever_it_lies(tmp_path, packing, name):
     file = packed(write_tif(tmp_path / name[:-4] / "B04.tif"), packing, name)
-    with files.open_raster(file) as dataset:
+    with gdal.open_raster(file) as dataset:
         assert np.array_equal(dataset.read(1), noise())
 
 
@@ -64,7 +64,7 @@ def test_a_cut_jp2_fails_by_name_whatever_the_users_threads(tmp_path, monkeypatc
     file = packed(cut(path, share), packing)
 
     def read():
-        with files.open_raster(file) as dataset:
+        with gdal.open_raster(file) as dataset:
             return dataset.read(1)
 
     with ThreadPoolExecutor(1) as pool, pytest.raises(ReadError, match=r"B04\.jp2: cannot be read"):
@@ -80,19 +80,19 @@ def test_a_vrt_under_a_tiff_name_is_not_followed(tmp_path):
     )
     with (
         pytest.raises(ReadError, match="not a GeoTIFF or JP2"),
-        files.open_raster(File(location=str(tmp_path / "B04.tif"))),
+        gdal.open_raster(File(location=str(tmp_path / "B04.tif"))),
     ):
         pass
 
 
 def test_the_callers_own_failure_is_not_blamed_on_the_file(tmp_path):
     file = File(location=str(write_tif(tmp_path / "B04.tif")))
-    for opener in (files.open_raster, files.open_bytes):
+    for opener in (gdal.open_raster, files.open_bytes):
         with pytest.raises(OSError, match="No space"), opener(file):
             raise OSError(28, "No space left on device")
 
 
-@pytest.mark.parametrize("opener", [files.open_raster, files.open_bytes])
+@pytest.mark.parametrize("opener", [gdal.open_raster, files.open_bytes])
 def test_a_pipe_or_a_missing_file_fails_at_once(tmp_path, opener):
     os.mkfifo(tmp_path / "pipe.tif")
     for name in ("pipe.tif", "gone.tif"):

@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 import numpy as np
 import pytest
 
+from chipmill.catalogs import find_products, layouts, open_scene
+from chipmill.catalogs.names import layer_name
 from chipmill.errors import InputError
-from chipmill.scenes import find_products, layouts, open_scene
-from chipmill.scenes.names import layer_name
 from support.imagery import cut, make_safe, noise, write_flat, write_tif, zipped
 
 SAFE_ID = "S2A_MSIL2A_20230614T112119_N0509_R037_T30UVD_20230614T152119"
@@ -223,5 +223,5 @@ def test_a_folder_with_no_scene_says_what_to_give(tmp_path):
 def test_finding_opens_no_raster_whose_name_tells_its_band(tmp_path, safe, monkeypatch):
     write_flat(tmp_path, JUNE + "_{}.tif", ["B04", "TCI", "AOT"])
     write_flat(tmp_path / "site", bands=["red"])
-    monkeypatch.delattr(layouts, "open_raster")
+    monkeypatch.delattr(layouts, "open_header")
     assert len(ids(tmp_path, safe)) == 3

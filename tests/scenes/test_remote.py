@@ -6,10 +6,13 @@ from urllib.parse import parse_qs, urlsplit
 import numpy as np
 import pytest
 
+from chipmill.catalogs import find_products, open_scene
+from chipmill.catalogs.headers import read_header
+from chipmill.catalogs.product import Asset
 from chipmill.errors import InputError, ReadError
 from chipmill.model.scene import File
 from chipmill.rasters import files, remote, s3
-from chipmill.scenes import find_products, open_scene
+from chipmill.rasters.blocks import BlockReader, windows
 from support.imagery import cut, item, noise, write_flat, write_json, write_tif
 from support.server import serve
 
@@ -30,9 +33,13 @@ def link(server, name="big.tif"):
     return File(location=server.url(name))
 
 
-def pixels(file, window=None):
-    with files.open_raster(file) as dataset:
-        return dataset.read(1, window=window)
+def described(file):
+    return read_header(Asset(band="B04", file=file)).raster
+
+
+def pixels(file, wanted=None):
+    with BlockReader(described(file)) as reader:
+        return reader.read(next(windows(reader.raster)), wanted)
 
 
 def some_bytes(file):
@@ -52,8 +59,10 @@ def failure(action, caplog):
 
 
 def test_a_window_costs_only_its_own_bytes(server):
-    window = ((400, 416), (400, 416))
-    assert np.array_equal(pixels(link(server), window), noise(SIDE)[400:416, 400:416])
+    wanted = np.zeros((SIDE // 16, SIDE // 16), bool)
+    wanted[25, 25] = True
+    found = pixels(link(server), wanted)
+    assert np.array_equal(found[400:416, 400:416], noise(SIDE)[400:416, 400:416])
     assert server.sent < SIDE * SIDE * 2 / 10
 
 
@@ -72,9 +81,9 @@ def test_passing_faults_are_retried(server, read, fault):
 
 
 def test_a_connection_that_breaks_among_the_pixels_is_retried(server):
-    with files.open_raster(link(server)) as dataset:
+    with BlockReader(described(link(server))) as reader:
         server.drop_next = 1
-        assert np.array_equal(dataset.read(1), noise(SIDE))
+        assert np.array_equal(reader.read(next(windows(reader.raster))), noise(SIDE))
     assert server.drop_next == 0
 
 
@@ -93,7 +102,7 @@ def test_retries_are_bounded_and_a_failure_is_not_remembered(server, caplog, rea
 def test_a_stall_ends_in_an_error(server, monkeypatch, caplog, read):
     monkeypatch.setenv("CHIPMILL_HTTP_TIMEOUT", "0.2")
     monkeypatch.setenv("CHIPMILL_HTTP_RETRIES", "0")
-    server.stall, server.stall_past = "big", 50_000
+    server.stall, server.stall_past = "big", 10_000
     assert "/big.tif: cannot be read" in failure(lambda: read(link(server)), caplog)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from chipmill.demo.safe import Product, write_safe
+from chipmill.demo.safe import Granule, write_safe
 from support.clusters import TESTS, environment, started
 from support.tasks import until
 
@@ -38,7 +38,7 @@ def write_inputs(folder):
         west, north = 400_000 + 1000 * number, 5_900_000
         bands = {name: random.integers(1001, 5000, (36, 36), "uint16") for name in ("B04", "B08")}
         bands["SCL"] = np.full((18, 18), 4, "uint8")
-        write_safe(folder / "scenes", Product(tile=tile, west=west, north=north), bands)
+        write_safe(folder / "scenes", Granule(tile=tile, west=west, north=north), bands)
         lines += [f"{west + x},{north - y}" for x, y in random.integers(10, 350, (3, 2))]
     (folder / "points.csv").write_text("\n".join(["x,y", *random.permutation(lines)]))
 

@@ -7,7 +7,7 @@ import numpy as np
 import rasterio
 from rasterio.transform import Affine
 
-from chipmill.demo.safe import Product, write_safe
+from chipmill.demo.safe import Granule, write_safe
 
 WEST, NORTH = 500_000, 5_900_000
 
@@ -54,7 +54,7 @@ def make_safe(folder, *, seed=0, side=24, **facts):
         "B8A": noise(side // 2, seed + 2),
         "SCL": np.full((side // 2, side // 2), 4, "uint8"),
     }
-    return write_safe(folder, Product(west=WEST, north=NORTH, **facts), bands)
+    return write_safe(folder, Granule(west=WEST, north=NORTH, **facts), bands)
 
 
 def zipped(folder, path, compression=zipfile.ZIP_DEFLATED, *, top=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import rasterio
 
-from chipmill.demo.safe import Product, write_safe
+from chipmill.demo.safe import Granule, write_safe
 from support import reference
 
 BANDS = ("B08", "B04", "B03", "B02")
@@ -57,7 +57,7 @@ class Tile:
         return folder / f"{stem}_TCI_10m.tif"
 
     def write_safe(self, folder, **options):
-        product = Product(
+        product = Granule(
             tile=self.name,
             acquired=datetime(2023, 6, self.day, 11, 21, 19, tzinfo=UTC),
             crs=self.crs,

@@ -1,6 +1,6 @@
 import pytest
 
-from chipmill.chips.points import read_points
+from chipmill.samples.points import read_points
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from chipmill.formats.tables.dialect import sniff
-from chipmill.formats.tables.gpu import parse_on_gpu, plain_rows
-from chipmill.formats.tables.text import parse_on_cpu
+from chipmill.samples.tables.dialect import sniff
+from chipmill.samples.tables.gpu import parse_on_gpu, plain_rows
+from chipmill.samples.tables.text import parse_on_cpu
 
 PLAIN = "name,code,lon,lat\n Café ,007,-3.10,53.2\nNA,,,\n#4,null,1,\n"
 

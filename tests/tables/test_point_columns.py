@@ -4,8 +4,8 @@ import logging
 import numpy as np
 import pytest
 
-from chipmill.chips.points import read_points
 from chipmill.errors import InputError
+from chipmill.samples.points import read_points
 
 UTM = "EPSG:32630"
 

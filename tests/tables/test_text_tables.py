@@ -11,9 +11,9 @@ import zipfile
 import numpy as np
 import pytest
 
-from chipmill.chips.points import read_points
 from chipmill.errors import InputError
-from chipmill.formats.tables import read_table
+from chipmill.samples.points import read_points
+from chipmill.samples.tables import read_table
 
 CLEAN = "name,code,lat,lon\nCafé,007,53.2,-3.125\nQuay,012,52.5,1\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
@@ -90,10 +90,15 @@ def test_legacy_encodings_are_recognised_and_named(read, caplog, name, encoding)
     assert encoding in caplog.text
 
 
-def test_a_western_byte_far_down_leaves_the_utf8_above_it_intact(read):
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_one_accent_far_down_decides_the_encoding(read, encoding):
+    points = read(("name,lat,lon\n" + "Quay,51,19\n" * 25_000 + "Café,1,2\n").encode(encoding))
+    assert points.columns["name"][-1].as_py() == "Café"
+
+
+def test_a_file_joined_from_two_encodings_keeps_its_positions_and_is_warned_of(read, caplog):
     points = read(("name,lat,lon\n" + "Łódź,51,19\n" * 25_000).encode() + b"Caf\xe9,1,2\n")
-    names = points.columns["name"]
-    assert (names[0].as_py(), names[-1].as_py()) == ("Łódź", "Café")
+    assert points.x.tolist() == [19] * 25_000 + [2] and "is not UTF-8" in caplog.text
 
 
 def test_lines_are_those_an_editor_shows(read):
@@ -166,7 +171,7 @@ def test_an_unreadable_table_is_refused_by_name(read, content, message):
 
 @pytest.mark.parametrize("pack", [gzip.compress, lambda content: zipped(a_csv=content)])
 def test_a_file_that_expands_past_the_limit_is_refused(read, monkeypatch, pack):
-    monkeypatch.setattr("chipmill.formats.tables.unpack.ALWAYS_ALLOWED", 1000)
+    monkeypatch.setattr("chipmill.samples.tables.unpack.ALWAYS_ALLOWED", 1000)
     with pytest.raises(InputError, match="expands to more than"):
         read(pack(b"lon,lat\n" + b"1,2\n" * 500_000))
 
@@ -209,7 +214,7 @@ def test_reading_text_does_not_import_pandas(tmp_path):
     (tmp_path / "a.csv").write_text("SEQ,UTM_X,UTM_Y,TCI_FILENAME\n1,1,2,a\n\n0,,,\n")
     (tmp_path / "b.csv").write_text('name;lat;lon\n"a\nb";53,2;3°W\n')
     script = (
-        "import sys; from chipmill.chips.points import read_points;"
+        "import sys; from chipmill.samples.points import read_points;"
         "read_points('a.csv'); read_points('b.csv'); sys.exit('pandas' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0

@@ -14,8 +14,8 @@ import pytest
 import shapely
 from shapely import MultiPoint, Point
 
-from chipmill.chips.points import read_points
 from chipmill.errors import InputError
+from chipmill.samples.points import read_points
 
 
 def sites(crs="EPSG:27700", shapes=None):
@@ -232,7 +232,7 @@ def test_two_sheets_of_points_need_a_name(tmp_path):
 
 def test_a_workbook_that_expands_past_the_limit_is_refused(tmp_path, monkeypatch):
     workbook(path := tmp_path / "sites.xlsx", Data=[["lon", "lat"], [1, 2]])
-    monkeypatch.setattr("chipmill.formats.tables.unpack.MAX_BYTES", 1000)
+    monkeypatch.setattr("chipmill.samples.tables.unpack.MAX_BYTES", 1000)
     with pytest.raises(InputError, match="expands to more than"):
         read_points(path)
 

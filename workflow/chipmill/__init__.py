@@ -10,8 +10,8 @@ from chipmill.errors import ChipmillError, InputError, WorkError
 if TYPE_CHECKING:
     from chipmill import transforms
     from chipmill.api import extract
-    from chipmill.exporters.outputs import export
-    from chipmill.importers.datasets import import_dataset
+    from chipmill.datasets.exporters.outputs import export
+    from chipmill.datasets.importers.datasets import import_dataset
     from chipmill.store.reading import Store, open_store
     from chipmill.training.loader import Loader
     from chipmill.training.splits import split
@@ -36,9 +36,9 @@ __all__ = [
 _HOMES = {
     "Loader": "training.loader",
     "Store": "store.reading",
-    "export": "exporters.outputs",
+    "export": "datasets.exporters.outputs",
     "extract": "api",
-    "import_dataset": "importers.datasets",
+    "import_dataset": "datasets.importers.datasets",
     "open_store": "store.reading",
     "split": "training.splits",
     "stats": "training.statistics",

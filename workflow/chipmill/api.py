@@ -17,8 +17,8 @@ from chipmill.runtime.session import Runtime
 if TYPE_CHECKING:
     import pandas as pd
 
-    from chipmill.chips.pipeline import Options
-    from chipmill.chips.plan import Plan
+    from chipmill.chips.plan.covers import Plan
+    from chipmill.chips.run import Options
     from chipmill.store.reading import Store
 
 PathLike = str | os.PathLike[str]
@@ -26,8 +26,8 @@ Paths = PathLike | Iterable[PathLike] | None
 Table: TypeAlias = "PathLike | pd.DataFrame | None"
 
 _WORKERS_NEED = (
-    "chipmill.chips.task",
-    "chipmill.chips.merge",
+    "chipmill.chips.cut.task",
+    "chipmill.chips.merge.shards",
     "chipmill.rasters.jp2.decoder",
     "chipmill.compiling:warm_up",
 )
@@ -78,23 +78,23 @@ def extract(
     with Runtime(job.config.cluster, client, threaded=True) as runtime:
         if not job.problems and not job.config.cache:
             runtime.prepare(*_WORKERS_NEED)
-        from chipmill.chips import pipeline
+        from chipmill.chips import run
         from chipmill.chips.journal import Journal
 
         with Journal() as journal:
             with journal.phase("plan"):
                 plan = job.plan(runtime if client is None else None)
-            return pipeline.run(plan, job.options, runtime, journal)
+            return run.run(plan, job.options, runtime, journal)
 
 
 def dry_run(config: PathLike | None, settings: Mapping[str, Any]) -> tuple[Plan, Options]:
     """Plan a run and make its checks, without decoding or writing anything."""
-    from chipmill.chips import pipeline
+    from chipmill.chips import run
 
     job = _Job.of(None, config, settings)
     with Runtime(job.config.cluster, threaded=True) as runtime:
         plan = job.plan(runtime)
-    pipeline.open_build(plan, job.options)
+    run.open_build(plan, job.options)
     return plan, job.options
 
 
@@ -121,7 +121,7 @@ class _Job:
 
     @property
     def options(self) -> Options:
-        from chipmill.chips.pipeline import Options
+        from chipmill.chips.run import Options
 
         config = self.config
         return Options(
@@ -135,10 +135,10 @@ class _Job:
 
     def plan(self, runtime: Runtime | None) -> Plan:
         """Go as far as each fault allows, so that all are reported together."""
-        from chipmill.chips import survey
-        from chipmill.chips.plan import make_plan
-        from chipmill.chips.points import read_points
-        from chipmill.scenes import find_products
+        from chipmill.catalogs import find_products
+        from chipmill.chips.plan import offers
+        from chipmill.chips.plan.covers import make_plan
+        from chipmill.samples.points import read_points
 
         config, problems = self.config, list(self.problems)
         points = products = None
@@ -156,11 +156,11 @@ class _Job:
             products = find_products(config.scenes) if config.scenes else []
         if points is not None and products is not None and points.has_positions:
             with _collected(problems):
-                index = survey.free_points(points)
+                index = offers.free_points(points)
                 plan = make_plan(
                     points,
                     index,
-                    survey.survey(points, index, products, config.recipe),
+                    offers.open_offers(points, index, products, config.recipe),
                     config.recipe,
                     skip_unreadable=config.skip_unreadable,
                     allow_mixed_pixel_sizes=config.allow_mixed_pixel_sizes,

@@ -1,1 +1,1 @@
-"""Points and scenes become a store of chips."""
+"""Samples and scenes become a store of chips."""

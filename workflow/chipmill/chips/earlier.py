@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from chipmill.chips.columns import user_table
+from chipmill.chips.merge.columns import planned_columns, user_table
 from chipmill.chips.parts import TileJob, scene_key
-from chipmill.chips.plan import Plan
+from chipmill.chips.plan.choose import choose_as_before
+from chipmill.chips.plan.covers import Plan
 from chipmill.errors import InputError, bullets
-from chipmill.model.arrays import Array
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.recipe import Recipe
+from chipmill.model.records import SceneRecord, scene_records
 from chipmill.model.scene import Scene
-from chipmill.model.schema import Split, Status
 from chipmill.store.reading import Store
+from chipmill.store.verify import damaged_files
 
 log = logging.getLogger(__name__)
 
@@ -39,53 +40,54 @@ class Earlier:
 
     def __init__(self, store: Store, plan: Plan) -> None:
         self.store, self._plan = store, plan
-        self._entries = {entry["id"]: entry for entry in store.attributes["scenes"]}
+        self._records = {record.id: record for record in scene_records(store.attributes)}
+        self._numbers = {name: number for number, name in enumerate(self._records)}
         self._stamps, self._now = store.run.get("scene_stamps", {}), scene_stamps(plan)
         if changed := _changed_columns(store.table(), user_table(plan)):
             raise InputError(
                 f"{store.path} was made from other points: the columns {', '.join(changed)} "
                 f"differ. {_REMEDY}"
             )
-        if gone := [
-            name for name in self._entries if self.has_pixels(name) and name not in self._now
-        ]:
+        if gone := [name for name in self._records if self.drew_on(name) and name not in self._now]:
             raise InputError(
                 f"{store.path} has chips of scenes that are now absent:\n{bullets(gone)}\n"
                 + _REMEDY
             )
 
-    def has_pixels(self, scene_id: str) -> bool:
-        entry = self._entries.get(scene_id)
-        return bool(entry and entry["rows"] and not entry["error"])
+    def drew_on(self, scene_id: str) -> bool:
+        return scene_id in self._records and self._records[scene_id].gave_pixels
 
-    @property
     def is_current(self) -> bool:
-        return self._stamps == self._now and not any(e["error"] for e in self._entries.values())
+        """Tell whether the job would make the same picks and frames, from the same files."""
+        store, plan = self.store, self._plan
+        if self._stamps != self._now or any(record.error for record in self._records.values()):
+            return False
+        chosen = choose_as_before(plan, store["scene"][:], store["choice"][:])
+        return all(
+            np.array_equal(store[name][:], values, equal_nan=True)
+            for name, values in planned_columns(plan, chosen).items()
+        )
 
-    def entry_for(self, job: TileJob) -> dict[str, Any] | None:
-        """Return the scene's entry, if the store's rows are just what the job would give."""
-        name, recipe, store = job.scene.id, job.recipe, self.store
-        pooled = recipe.needs_histogram and recipe.thresholds == "global"
-        if pooled or not self.has_pixels(name) or self._stamps.get(name) != self._now[name]:
+    def record_for(self, job: TileJob) -> SceneRecord | None:
+        """Return the scene's record, if the store's rows are just what the job would give."""
+        name, store = job.scene.id, self.store
+        if job.recipe.layer.pools_thresholds or not self.drew_on(name):
             return None
         west, north = job.scene.whole_grid.corners(job.rows, job.cols)
-        expected = {"scene": list(self._entries).index(name), "west": west, "north": north}
-        if all((store[column][job.seq] == values).all() for column, values in expected.items()):
-            return self._entries[name]
-        return None
-
-    def split(self, status: Array) -> tuple[Array, dict[str, Any]] | None:
-        """Carry the split over, less any rows that no longer have pixels."""
-        if self.store.attributes["statistics"]:
-            log.warning("The saved statistics are dropped, as rows changed. Run `chipmill stats`.")
-        if "split" not in self.store:
-            return None
-        log.warning(
-            "The split is kept, and rows that had no pixels before are in none. Run "
-            "`chipmill split` to make it anew."
+        expected = {"scene": self._numbers[name], "west": west, "north": north}
+        same = self._stamps.get(name) == self._now[name] and all(
+            (store[column][job.seq] == values).all() for column, values in expected.items()
         )
-        codes = np.where(status <= Status.PARTIAL, self.store["split"][:], Split.LEFT_OUT)
-        return codes, self.store.attributes["splits"].get(self.store.split_id, {})
+        return self._records[name] if same and self._is_sound else None
+
+    @cached_property
+    def _is_sound(self) -> bool:
+        """Copied rows get fresh checksums, so they must first match their old ones."""
+        if faults := damaged_files(self.store):
+            log.warning(
+                "%s is damaged, so every scene is cut again:\n%s", self.store.path, bullets(faults)
+            )
+        return not faults
 
 
 def _changed_columns(before: pa.Table, after: pa.Table) -> list[str]:

@@ -6,7 +6,6 @@ A part's name says what it was made from, so a part that exists is finished and 
 from __future__ import annotations
 
 import errno
-import hashlib
 import json
 import logging
 import mmap
@@ -29,6 +28,7 @@ from chipmill.model.scene import Decoder, Raster, Scene
 from chipmill.store import layout
 from chipmill.store.arrays import FixedArray
 from chipmill.store.layout import Layout
+from chipmill.store.verify import file_checksum
 from chipmill.store.writing import discard, new_folder
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def raster_key(raster: Raster) -> list[Any]:
 def scene_key(scene: Scene, recipe: Recipe) -> str:
     """Name all that decides a chip's raw pixels, given its origin."""
     rasters = [raster_key(raster) for raster in scene.rasters]
-    return fingerprint(_PART_VERSION, rasters, recipe.bands, recipe.size, recipe.compat)
+    return fingerprint(_PART_VERSION, rasters, recipe.layer.bands, recipe.size, recipe.layer.compat)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,7 +66,11 @@ class TileJob:
 
     @property
     def name_parts(self) -> tuple[str, str, str]:
-        mask = "_".join(map(str, self.recipe.mask_classes)) if self.recipe.needs_histogram else ""
+        mask = (
+            "_".join(map(str, self.recipe.layer.mask_classes))
+            if self.recipe.layer.needs_histogram
+            else ""
+        )
         points = fingerprint(self.seq, self.rows, self.cols)
         return scene_key(self.scene, self.recipe), f"mask{mask}", points
 
@@ -75,7 +79,7 @@ class TileJob:
         """About how much there is to decode."""
         size = float(sum(raster.nbytes for raster in self.scene.rasters))
         # A whole tile has about 2,000 precincts, and a chip touches two or so.
-        return 1 + size * (1 if self.recipe.needs_histogram else min(1, len(self.seq) / 1000))
+        return 1 + size * (1 if self.recipe.layer.needs_histogram else min(1, len(self.seq) / 1000))
 
     def slot_order(self) -> Ints:
         return np.lexsort((self.cols // _PLACE, self.rows // _PLACE, self.seq // _SEQ_RUN))
@@ -137,14 +141,9 @@ class PartWriter:
         for name, values in arrays.items():
             path, array = self._add(name, values.dtype.name, values.shape)
             path.write_bytes(values.tobytes() + bytes(array.padding(0)) + array.index(0))
-        checksums = {name: _checksum(self._folder / name) for name in self._files}
+        checksums = {name: file_checksum(self._folder / name) for name in self._files}
         root = layout.group({"checksums": checksums})
         (self._folder / layout.METADATA).write_text(json.dumps(root))
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,14 +162,6 @@ class Part:
     def __contains__(self, name: str) -> bool:
         return (self.path / name).is_dir()
 
-    def slots_between(self, start: int, stop: int) -> tuple[Ints, Ints]:
-        """Return the slots whose SEQ is in a range, and those SEQ."""
-        seq = self["seq"].shard(0)
-        runs = np.array([start // _SEQ_RUN, -(-stop // _SEQ_RUN)], seq.dtype) * _SEQ_RUN
-        first, last = np.searchsorted(seq, runs)
-        slots = first + np.flatnonzero((seq[first:last] >= start) & (seq[first:last] < stop))
-        return slots, seq[slots]
-
     def holds(self, job: TileJob) -> bool:
         seq = self["seq"][:]
         order = np.argsort(seq)
@@ -181,13 +172,12 @@ class Part:
         )
 
     def is_intact(self) -> bool:
-        with suppress(OSError, ValueError, KeyError, WorkError):
-            root = json.loads((self.path / layout.METADATA).read_bytes())
-            return all(
-                len(self[name.partition("/")[0]]) and _checksum(self.path / name) == checksum
-                for name, checksum in root["attributes"]["checksums"].items()
-            )
-        return False
+        """Compare its files with their checksums. One that cannot be read raises."""
+        root = json.loads((self.path / layout.METADATA).read_bytes())
+        return all(
+            len(self[name.partition("/")[0]]) and file_checksum(self.path / name) == checksum
+            for name, checksum in root["attributes"]["checksums"].items()
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,7 +202,7 @@ class Shelf:
     def writer(self, job: TileJob) -> Iterator[PartWriter]:
         size = job.recipe.size
         with new_folder(self.part(job).path, self.scratch) as folder:
-            yield PartWriter(folder, (len(job.recipe.bands), len(job.seq), size, size))
+            yield PartWriter(folder, (len(job.recipe.layer.bands), len(job.seq), size, size))
 
     def catalogue(self) -> dict[str, list[Part]]:
         """List the parts by their scene's key."""
@@ -227,13 +217,13 @@ def find_part(catalogue: Mapping[str, list[Part]], job: TileJob) -> Part | None:
     scene, mask, points = job.name_parts
     for part in catalogue.get(scene, ()):
         _, its_mask, its_points = part.path.stem.split("-")
-        if job.recipe.needs_histogram and its_mask != mask:
+        if job.recipe.layer.needs_histogram and its_mask != mask:
             continue
-        with suppress(OSError, ValueError, KeyError, WorkError):
+        with suppress(OSError, ValueError, LookupError, WorkError):
             if its_points != points and not part.holds(job):
                 continue
-        if part.is_intact():
-            return part
+            if part.is_intact():
+                return part
         if part.path.exists():
             log.warning("%s is damaged, so %s is cut again.", part.path, job.scene.id)
             discard(part.path)

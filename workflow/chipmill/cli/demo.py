@@ -28,7 +28,7 @@ def demo(
 
     from chipmill import extract
     from chipmill.cli.run import print_summary
-    from chipmill.report.page import write_report
+    from chipmill.views.report.page import write_report
 
     chips = out / "chips.zarr"
     try:

@@ -26,7 +26,7 @@ _EXTRAS = {
     "cudf{}": ("reading tables on the GPU", ("cudf-cu{}",)),
     "jobqueue": ("workers from Slurm or PBS", ("dask-jobqueue",)),
     "s3": ("private S3 buckets", ("botocore",)),
-    "vector": ("GeoPackages and shapefiles", ("pyogrio", "shapely")),
+    "vector": ("GeoPackages and shapefiles", ("pyogrio",)),
     "excel": ("Excel workbooks", ("openpyxl",)),
     "xarray": ("opening stores in xarray", ("xarray",)),
     "torch": ("PyTorch", ("torch",)),
@@ -44,16 +44,16 @@ def doctor() -> None:
 
     Exits 1 if that check fails. A machine without a usable GPU is no failure.
     """
-    survey = gpus.survey()
+    inventory = gpus.inventory()
     _section("This machine", _machine())
     _section("Libraries", _libraries())
-    _section("Extras", _extras(survey))
-    _section("GPUs", _gpus(survey))
-    if survey.problem:
-        typer.echo(f"Runs will use the CPU: {survey.problem}.")
-        typer.echo(f"For the cuda backend: {survey.remedy}.")
+    _section("Extras", _extras(inventory))
+    _section("GPUs", _gpus(inventory))
+    if inventory.problem:
+        typer.echo(f"Runs will use the CPU: {inventory.problem}.")
+        typer.echo(f"For the cuda backend: {inventory.remedy}.")
     else:
-        _section("Self-check", _self_check(survey))
+        _section("Self-check", _self_check(inventory))
 
 
 def _section(title: str, rows: Iterator[tuple[str, str]]) -> None:
@@ -99,9 +99,9 @@ def _libraries() -> Iterator[tuple[str, str]]:
         yield "GDAL", f"{rasterio.__gdal_version__}, {'with JPEG 2000' if jp2 else lack}"
 
 
-def _extras(survey: gpus.Survey) -> Iterator[tuple[str, str]]:
+def _extras(inventory: gpus.Inventory) -> Iterator[tuple[str, str]]:
     installed = (major for major in (13, 12) if _version(f"cupy-cuda{major}x"))
-    major = next(installed, 12 if survey.cuda_major == 12 else 13)
+    major = next(installed, 12 if inventory.cuda_major == 12 else 13)
     for extra, (purpose, packages) in _EXTRAS.items():
         versions = {name: _version(name) for name in (each.format(major) for each in packages)}
         found = ", ".join(f"{name} {version or 'MISSING'}" for name, version in versions.items())
@@ -110,20 +110,20 @@ def _extras(survey: gpus.Survey) -> Iterator[tuple[str, str]]:
     yield "To add one", 'run in chipmill\'s checkout: pip install ".[NAME]"'
 
 
-def _gpus(survey: gpus.Survey) -> Iterator[tuple[str, str]]:
-    if survey.simulated:
+def _gpus(inventory: gpus.Inventory) -> Iterator[tuple[str, str]]:
+    if inventory.simulated:
         yield "Driver", "not asked: NUMBA_ENABLE_CUDASIM is set, so numba's simulator stands in"
-    elif survey.driver:
-        yield "Driver", f"{survey.driver}, for CUDA up to {survey.cuda_major}"
+    elif inventory.driver:
+        yield "Driver", f"{inventory.driver}, for CUDA up to {inventory.cuda_major}"
     else:
         yield "Driver", "none"
-    for gpu in survey.gpus:
+    for gpu in inventory.gpus:
         memory = f", {gpu.memory / 2**30:.0f} GiB" if gpu.memory else ""
         yield f"GPU {gpu.id}", gpu.name + memory
 
 
-def _self_check(survey: gpus.Survey) -> Iterator[tuple[str, str]]:
-    from chipmill.chips.selfcheck import check_workers
+def _self_check(inventory: gpus.Inventory) -> Iterator[tuple[str, str]]:
+    from chipmill.chips.cut.selfcheck import check_workers
     from chipmill.runtime.session import Runtime
     from chipmill.runtime.settings import ClusterSettings
 
@@ -135,7 +135,7 @@ def _self_check(survey: gpus.Survey) -> Iterator[tuple[str, str]]:
         yield "Result", "failed"
         raise
     for name, by_codec in sorted(decoded.items()):
-        place = "Simulated GPU" if survey.simulated else "GPU"
+        place = "Simulated GPU" if inventory.simulated else "GPU"
         stages = "decode, histogram and gather" if by_codec else "histogram and gather"
         yield f"{place} {name}", f"{stages} give the CPU's bytes"
     if not all(decoded.values()):

@@ -77,9 +77,10 @@ def run(
 def print_summary(store: "Store", seconds: float | None = None) -> None:
     """Print the rows by status, the time and the output's path."""
     from chipmill.cli.stores import status_lines
+    from chipmill.model.records import scene_records
 
     tensors = store["tensors"]
-    used = sum(bool(scene["rows"]) and not scene["error"] for scene in store.attributes["scenes"])
+    used = sum(scene.gave_pixels for scene in scene_records(store.attributes))
     chip = "×".join(map(str, tensors.shape[1:]))
     typer.echo(
         f"{counted(len(store), 'row')} of {chip} {tensors.dtype} from {counted(used, 'scene')}"
@@ -93,11 +94,11 @@ def print_summary(store: "Store", seconds: float | None = None) -> None:
 def _print_dry_run(plan: Any, options: Any) -> None:
     import numpy as np
 
-    from chipmill.chips.pipeline import disk_need
+    from chipmill.chips.run import disk_need
     from chipmill.store.writing import check_space, free_bytes
 
-    total, field = len(plan.points.seq), plan.recipe.field
-    covered, lost = np.count_nonzero(plan.candidates), np.count_nonzero(np.isnan(plan.points.x))
+    total, field = len(plan.samples.seq), plan.recipe.output
+    covered, lost = np.count_nonzero(plan.candidates), np.count_nonzero(np.isnan(plan.samples.x))
     store, parts = disk_need(plan)
     lines = [
         f"Points:   {total:,}",

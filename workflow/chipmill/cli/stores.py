@@ -11,6 +11,7 @@ from chipmill.errors import InputError
 from chipmill.progress import byte_size, counted
 
 if TYPE_CHECKING:
+    from chipmill.model.records import SceneRecord
     from chipmill.store.reading import Store
 
 StorePath = Annotated[Path, typer.Argument(metavar="STORE", show_default=False)]
@@ -102,6 +103,8 @@ def _store_facts(store: "Store") -> dict[str, Any]:
 
 
 def _store_lines(store: "Store", facts: dict[str, Any]) -> list[str]:
+    from chipmill.model.records import scene_records
+
     lines = [
         f"{facts['path']}: {counted(len(store), 'row')} of {facts['kind']}, format version "
         f"{facts['format_version']}",
@@ -121,7 +124,7 @@ def _store_lines(store: "Store", facts: dict[str, Any]) -> list[str]:
             name + (": stale, since the split changed; run `chipmill stats`" if e["stale"] else "")
             for name, e in facts["statistics"].items()
         ],
-        "Scenes": [_scene_line(scene) for scene in facts["scenes"][:_SCENES_SHOWN]]
+        "Scenes": [_scene_line(scene) for scene in scene_records(store.attributes)[:_SCENES_SHOWN]]
         + ["… --json lists them all"] * (len(facts["scenes"]) > _SCENES_SHOWN),
         "Warnings": facts["warnings"],
     }
@@ -130,17 +133,18 @@ def _store_lines(store: "Store", facts: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _scene_line(scene: dict[str, Any]) -> str:
-    line = f"{scene['id']}: {counted(scene['rows'], 'row')}"
-    if scene["error"]:
+def _scene_line(scene: "SceneRecord") -> str:
+    line = f"{scene.id}: {counted(scene.rows, 'row')}"
+    if scene.error:
         return f"{line}, unreadable"
-    line += f", offset {_text(sorted(set(scene['offsets'])))}"
-    if scene["thresholds"]:
-        line += f", thresholds {_text(scene['thresholds'])}"
-    return line + (" (fallback)" if scene["fallback"] else "")
+    line += f", offset {_text(sorted(set(scene.offsets)))}"
+    if scene.thresholds:
+        line += f", thresholds {_text(scene.thresholds)}"
+    return line + (" (fallback)" if scene.fallback else "")
 
 
 def _row_facts(store: "Store", row: int) -> dict[str, Any]:
+    from chipmill.model.records import scene_record
     from chipmill.store.rows import meanings
 
     if not 0 <= row < len(store):
@@ -154,9 +158,9 @@ def _row_facts(store: "Store", row: int) -> dict[str, Any]:
     if "choice" in facts:
         facts["why"] = _WHY[facts["choice"]].format(facts["candidates"])
     if facts.get("scene") is not None:
-        scene = store.attributes["scenes"][store["scene"][row]]
+        scene = scene_record(store.attributes, store["scene"][row])
         shown = ("source", "acquired", "offsets", "thresholds", "fallback", "error")
-        facts |= {key: scene[key] for key in shown}
+        facts |= {key: getattr(scene, key) for key in shown}
     return facts | {"input": next(iter(store.table().slice(row, 1).to_pylist()), {})}
 
 

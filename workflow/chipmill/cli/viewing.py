@@ -43,7 +43,7 @@ def report(
     ] = False,
 ) -> None:
     """Write one HTML page of a store's map, chips and figures."""
-    from chipmill.report.page import write_report
+    from chipmill.views.report.page import write_report
 
     _wrote(
         write_report(store, out, id_column=id_column, label=label, title=title, overwrite=overwrite)
@@ -74,7 +74,7 @@ def preview(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a scene in true or false colour, NDVI or raw bands."""
-    from chipmill.report.preview import write_preview
+    from chipmill.views.preview import write_preview
 
     _wrote(
         write_preview(
@@ -103,7 +103,7 @@ def spectra(
     overwrite: Overwrite = False,
 ) -> None:
     """Tabulate whole scenes, to choose a percentile and factor."""
-    from chipmill.report.spectra import spectral_table
+    from chipmill.views.spectra import spectral_table
 
     table = spectral_table(
         scenes,

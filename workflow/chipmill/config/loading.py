@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from chipmill.config.model import Config
 from chipmill.errors import InputError
 from chipmill.runtime.settings import ClusterSettings, JobQueueSettings
+from chipmill.text import decoded
 
 SECTIONS: dict[tuple[str, ...], type[BaseModel]] = {
     (): Config,
@@ -78,7 +79,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"{path} is too large to be a config. {hint}")
-        values = yaml.load(_text(path.read_bytes()), _Loader)
+        values = yaml.load(decoded(path.read_bytes()), _Loader)
     except OSError as error:
         raise InputError(f"The config {path} cannot be read: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:
@@ -89,15 +90,6 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise InputError(f"{path} holds no settings. {hint}")
     return values or {}
-
-
-def _text(data: bytes) -> str:
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
 
 
 def _normalised(values: Mapping[Any, Any], folder: Path, in_file: bool) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from chipmill.model.bands import INFRARED, RESOLUTIONS, SCL_CLASSES, band_name
-from chipmill.model.recipe import MAX_SIZE, Recipe, Scale
+from chipmill.model.layer import Layer, Scale
+from chipmill.model.recipe import MAX_SIZE, Recipe
 from chipmill.model.scene import Decoder
 from chipmill.runtime.settings import ClusterSettings
 
@@ -184,8 +185,7 @@ class Config(BaseModel):
         factors = {b: 1.0 if b in INFRARED else self.factor for b in self.bands} | self.band_factors
         fixed = {b: 6500.0 if b in INFRARED else 4500.0 for b in self.bands} | self.fixed_thresholds
         first, last = (day.isoformat() if day else None for day in self.dates or (None, None))
-        return Recipe(
-            size=self.size,
+        layer = Layer(
             bands=self.bands,
             scale=self.scale,
             percentile=self.percentile,
@@ -199,6 +199,7 @@ class Config(BaseModel):
             compat=self.compat,
             dates=(first, last),
         )
+        return Recipe(size=self.size, layer=layer)
 
 
 def _band(text: str) -> str:

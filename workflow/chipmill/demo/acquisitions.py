@@ -11,7 +11,7 @@ from chipmill.demo import materials as m
 from chipmill.demo.landscape import HEIGHT, WIDTH, Landscape
 from chipmill.demo.materials import Cover
 from chipmill.demo.noise import blur, fractal, lit, ramp, shrink
-from chipmill.demo.safe import Product
+from chipmill.demo.safe import Granule
 from chipmill.model.arrays import Array, Floats, Ints
 from chipmill.model.bands import RESOLUTIONS
 from chipmill.model.grid import Grid
@@ -41,8 +41,8 @@ class Acquisition:
     swath_east: float = np.inf
 
     @property
-    def product(self) -> Product:
-        return Product(
+    def product(self) -> Granule:
+        return Granule(
             tile=self.tile,
             acquired=self.day,
             crs=CRS,

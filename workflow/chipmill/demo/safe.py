@@ -10,10 +10,10 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from xml.etree import ElementTree as xml
 
-from chipmill.demo.jp2 import write_jp2
 from chipmill.model.arrays import Array
 from chipmill.model.bands import RESOLUTIONS
 from chipmill.model.grid import Grid
+from chipmill.rasters.jp2.writing import write_jp2
 
 NOTICE = "Synthetic data made by chipmill. Not a Copernicus product, and not a real place."
 
@@ -22,7 +22,7 @@ _STAMP = "%Y%m%dT%H%M%S"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Product:
+class Granule:
     """What a product's name and metadata say. `west` and `north` are its corner in `crs`."""
 
     tile: str = "30UVD"
@@ -69,7 +69,7 @@ class Product:
         )
 
 
-def write_safe(folder: Path, product: Product, bands: Mapping[str, Array]) -> Path:
+def write_safe(folder: Path, product: Granule, bands: Mapping[str, Array]) -> Path:
     """Write the product in `folder`, and return its path.
 
     `bands` maps names such as `B04` and `SCL` to raw pixels, which already include any offset,
@@ -120,7 +120,7 @@ def _write_xml(path: Path, root: xml.Element) -> None:
     xml.ElementTree(root).write(path, encoding="UTF-8", xml_declaration=True)
 
 
-def _product_metadata(product: Product, grids: Mapping[str, Grid]) -> xml.Element:
+def _product_metadata(product: Granule, grids: Mapping[str, Grid]) -> xml.Element:
     root = xml.Element(
         "n1:Level-2A_User_Product", {"xmlns:n1": f"{_SCHEMAS}/User_Product_Level-2A.xsd"}
     )
@@ -147,7 +147,7 @@ def _product_metadata(product: Product, grids: Mapping[str, Grid]) -> xml.Elemen
     return root
 
 
-def _radiometry(parent: xml.Element, product: Product) -> None:
+def _radiometry(parent: xml.Element, product: Granule) -> None:
     for text, value in (("NODATA", 0), ("SATURATED", 65535)):
         special = _add(parent, "Special_Values")
         _add(special, "SPECIAL_VALUE_TEXT", text)
@@ -174,7 +174,7 @@ def _footprint(grid: Grid, crs: str) -> str:
     return " ".join(f"{a:.8f} {b:.8f}" for a, b in zip(lat, lon, strict=True))
 
 
-def _tile_metadata(product: Product, grids: Mapping[str, Grid]) -> xml.Element:
+def _tile_metadata(product: Granule, grids: Mapping[str, Grid]) -> xml.Element:
     root = xml.Element(
         "n1:Level-2A_Tile_ID", {"xmlns:n1": f"{_SCHEMAS}/S2_PDI_Level-2A_Tile_Metadata.xsd"}
     )

@@ -101,6 +101,11 @@ class Grid:
         """Return the west and north edges of the given pixels."""
         return self.west + cols * self.pixel_width, self.north - rows * self.pixel_height
 
+    def pixels_at(self, west: Floats, north: Floats) -> tuple[Ints, Ints]:
+        """Undo `corners`."""
+        rows, cols = (self.north - north) / self.pixel_height, (west - self.west) / self.pixel_width
+        return _whole(np.rint(rows)), _whole(np.rint(cols))
+
     def sample(self, other: Grid) -> tuple[Ints, Ints]:
         """Return the row and the column of `other` under each of this grid's pixel centres.
 

@@ -6,7 +6,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -16,8 +16,8 @@ import numpy as np
 from chipmill.model.arrays import Array, Bools
 from chipmill.model.grid import CELL, Window
 from chipmill.model.scene import Decoder, Raster
-from chipmill.rasters import tiff_index
-from chipmill.rasters.files import damaged, open_bytes, open_raster
+from chipmill.rasters import gdal, tiff
+from chipmill.rasters.files import damaged, open_bytes
 from chipmill.rasters.ranges import Unsupported, naming
 
 if TYPE_CHECKING:
@@ -127,8 +127,9 @@ class BlockReader:
         self.raster, self._decoder = raster, decoder
         self._open = ExitStack()
         self._jp2: Jp2Reader | None = None
-        self._pieces: tiff_index.Pieces | None = None
+        self._pieces: tiff.TiffIndex | None = None
         self._unpacked: dict[int, int] = {}  # file descriptors, by band
+        self._copy, self._copying = "", threading.Lock()
 
     def __enter__(self) -> Self:
         raster = self.raster
@@ -141,12 +142,13 @@ class BlockReader:
                 self._jp2 = Jp2Reader(self._source, raster, self._decoder)
             else:
                 with suppress(Unsupported):
-                    self._pieces = tiff_index.index_pieces(self._source, raster)
+                    self._pieces = tiff.index_pieces(self._source, raster)
             self._open = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._unpacked.clear()
+        self._copy = ""
         self._open.close()
 
     def request(self, window: Window, wanted: Bools | None = None) -> Request:
@@ -175,7 +177,8 @@ class BlockReader:
         raster, pieces, window, indexes = self.raster, self._pieces, request.window, request.indexes
         height, width = raster.block_height, raster.block_width
         # GDAL shows some single strips as rows, each of which it reaches from the strip's start.
-        if max(height * width, pieces.height * pieces.width if pieces else 0) > _LARGEST_PIECE:
+        stored = pieces.height * pieces.width if pieces and pieces.compressed else 0
+        if max(height * width, stored) > _LARGEST_PIECE:
             return [self._read_unpacked(window, index) for index in indexes]
         if window.row % height or window.col % width:
             height, width = window.height, window.width
@@ -183,16 +186,35 @@ class BlockReader:
         needed = _needed(window, request.wanted, height, width)
         if pieces and pieces.inflatable:
             bands = [index - 1 for index in indexes]
-            return tiff_index.inflate(self._source, pieces, window, needed, bands)
+            return tiff.inflate(self._source, pieces, window, needed, bands)
         pixels = np.zeros((len(indexes), window.height, window.width), raster.dtype)
-        with open_raster(raster.file) as dataset:
+        parts = []
+        for rows, cols in _rectangles(needed, height, width):
+            place = pixels[:, rows, cols]
+            top, left = window.row + rows.start, window.col + cols.start
+            parts.append((place, ((top, top + place.shape[1]), (left, left + place.shape[2]))))
+        with self._in_gdal([bounds for _, bounds in parts], indexes) as dataset:
             self._check(dataset.shape)
-            for rows, cols in _rectangles(needed, height, width):
-                place = pixels[:, rows, cols]
-                top, left = window.row + rows.start, window.col + cols.start
-                bounds = (top, top + place.shape[1]), (left, left + place.shape[2])
+            for place, bounds in parts:
                 place[:] = dataset.read(list(indexes), window=bounds)
         return list(pixels)
+
+    @contextmanager
+    def _in_gdal(self, rectangles: list[Any], indexes: Sequence[int]) -> Iterator[Any]:
+        file = self.raster.file
+        if not file.remote:
+            opened = gdal.open_raster(file)
+        elif self._pieces:
+            bands = [index - 1 for index in indexes]
+            spans = [s for rows, cols in rectangles for s in self._pieces.spans(rows, cols, bands)]
+            opened = gdal.open_raster(file, spans)
+        else:
+            # Nothing says where the pixels are, so the file is fetched whole, once.
+            with self._copying:
+                self._copy = self._copy or self._open.enter_context(gdal.local_copy(file, None))
+            opened = gdal.open_path(file, self._copy)
+        with opened as dataset:
+            yield dataset
 
     def _check(self, shape: tuple[int, int]) -> None:
         if shape != (self.raster.grid.height, self.raster.grid.width):
@@ -214,7 +236,7 @@ class BlockReader:
         scratch = self._open.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         # GDAL keeps the last piece only, so pieces side by side are read in one call.
         step = raster.block_height if raster.block_width < grid.width else _SIDE
-        with open_raster(raster.file) as dataset:
+        with gdal.open_raster(raster.file) as dataset:
             self._check(dataset.shape)
             for top in range(0, grid.height, step):
                 rows = top, min(top + step, grid.height)

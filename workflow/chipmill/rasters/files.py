@@ -8,31 +8,17 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from chipmill.errors import InputError, ReadError
 from chipmill.model.scene import File
-from chipmill.rasters import redact, remote, vsi, zips
+from chipmill.rasters import redact, remote, zips
 
-# Other drivers, such as VRT, can point at any file or host whatever the file's suffix says.
-_DRIVERS = ["GTiff", "JP2OpenJPEG"]
-_GDAL_OPTIONS = {
-    # With more threads, a truncated JP2 reads as zeros and raises nothing.
-    "GDAL_NUM_THREADS": "1",
-    "GTIFF_IGNORE_READ_ERRORS": "NO",
-    # The default is a share of the node's memory, not of the job's.
-    "GDAL_CACHEMAX": 64 * 2**20,
-    # Sidecars are still found, without listing a folder that may hold a whole archive.
-    "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",
-    "GDAL_PAM_ENABLED": "YES",
-}
 _PIECE = 4 * 2**20
-_MOST_SIDECAR_BYTES = 4 * 2**20
 
 
 class Bytes(Protocol):
@@ -49,37 +35,6 @@ def damaged(file: File, reason: str) -> ReadError:
     reason = redact.scrub(reason, file.location).rstrip(". ")
     remedy = "Check the link, then rerun" if file.remote else "Restore or download it again"
     return ReadError(f"{file}: cannot be read: {reason}. {remedy}.")
-
-
-@contextmanager
-def open_raster(file: File) -> Iterator[Any]:
-    """Open a GeoTIFF or JP2 as a rasterio dataset, for the calling thread alone.
-
-    A failure of GDAL or of the file inside the block becomes a `ReadError`. Other exceptions,
-    such as a full disk under the caller's own output, pass through.
-    """
-    if not file.remote:
-        with _dataset(file, _gdal_path(file)) as dataset:
-            yield dataset
-        return
-    whole = remote.RemoteBytes(file)
-    if whole.size == 0:
-        raise damaged(file, "it is empty")
-    source = vsi.Source(whole.size, whole.read)
-    try:
-        with vsi.mounted(source) as path, _dataset(file, path) as dataset:
-            # Few files need a sidecar, and asking for one costs a request.
-            if dataset.crs or (sidecar := remote.sidecar(file, _MOST_SIDECAR_BYTES)) is None:
-                yield dataset
-            else:
-                with vsi.mounted(source, sidecar) as path, _dataset(file, path) as dataset:
-                    yield dataset
-    except ReadError:
-        if source.failure is None:
-            raise
-    # This says more than GDAL's complaint of a short read, and holds even if GDAL made none.
-    if source.failure is not None:
-        raise source.failure
 
 
 @contextmanager
@@ -109,6 +64,11 @@ def read_small(file: File, limit: int) -> bytes:
             "Check that it is the right file."
         )
     return data
+
+
+def local_size(file: File) -> int:
+    with _reading(file):
+        return _stat(file).st_size if file.member is None else zips.entry(file).file_size
 
 
 def stamp(file: File) -> str:
@@ -176,44 +136,3 @@ def _stat(file: File) -> os.stat_result:
     if not stat.S_ISREG(facts.st_mode):  # opening a pipe would wait for ever
         raise damaged(file, "it is not a regular file")
     return facts
-
-
-@contextmanager
-def _dataset(file: File, path: str) -> Iterator[Any]:
-    import rasterio
-    from rasterio._err import CPLE_BaseError
-    from rasterio.errors import NotGeoreferencedWarning, RasterioError
-    from rasterio.io import DatasetReader
-    from rasterio.session import DummySession
-
-    # `catch_warnings` is not safe across threads. Callers name a missing georeference themselves.
-    warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=__name__)
-    try:
-        with (
-            # Any other session would search for cloud credentials on its own.
-            rasterio.Env(session=DummySession(), **_GDAL_OPTIONS),
-            DatasetReader(path, driver=_DRIVERS, sharing=False) as dataset,
-        ):
-            yield dataset
-    except (RasterioError, CPLE_BaseError, UnicodeError) as error:
-        raise damaged(file, _first_cause(error).replace(f"{path}: ", "")) from error
-
-
-def _gdal_path(file: File) -> str:
-    with _reading(file):
-        size = _stat(file).st_size if file.member is None else zips.entry(file).file_size
-    if size == 0:
-        raise damaged(file, "it is empty")
-    if file.member is None:
-        return file.location
-    if "{" in file.location or "}" in file.location:
-        return f"/vsizip/{file.location}/{file.member}"
-    return f"/vsizip/{{{file.location}}}/{file.member}"
-
-
-def _first_cause(error: BaseException) -> str:
-    """Return GDAL's first complaint, which says more than rasterio's "Read failed"."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    text = " ".join(str(error).split())
-    return "it is not a GeoTIFF or JP2 file" if "not recognized as" in text else text

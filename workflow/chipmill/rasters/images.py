@@ -23,7 +23,8 @@ from chipmill.model.arrays import Array
 from chipmill.model.grid import Grid
 from chipmill.model.scene import File, Raster
 from chipmill.progress import byte_size
-from chipmill.rasters.files import damaged, open_bytes, open_raster, read_small
+from chipmill.rasters.files import damaged, open_bytes, read_small
+from chipmill.rasters.gdal import is_gdals, open_raster
 
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".jp2", ".bmp", ".webp")
 MAX_IMAGE_BYTES = 2**30
@@ -44,7 +45,7 @@ _LOST_JPEG_DATA = re.compile("premature end|bad huffman|bad arithmetic|instead o
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Header:
+class ImageHeader:
     """What `read_image` will return."""
 
     shape: tuple[int, int, int]
@@ -56,7 +57,7 @@ class Header:
     epsg: int = 0
 
 
-def read_header(path: str) -> Header:
+def describe_image(path: str) -> ImageHeader:
     """Describe an image without decoding it. One of an absurd size is refused."""
     file = File(location=path)
     kind, head, size = _sniff(file)
@@ -69,7 +70,7 @@ def read_header(path: str) -> Header:
         return _photo_header(file, image, size)
 
 
-def read_image(path: str) -> tuple[Array, Header]:
+def read_image(path: str) -> tuple[Array, ImageHeader]:
     """Decode an image. A palette becomes RGB; nothing is scaled, turned or colour-managed."""
     file = File(location=path)
     kind, head, size = _sniff(file)
@@ -111,7 +112,7 @@ def _sniff(file: File) -> tuple[str, bytes, int]:
     raise damaged(file, "it is not a JPEG, PNG, TIFF, JP2, BMP or WebP" if size else "it is empty")
 
 
-def _checked(file: File, header: Header, least_bytes: float = 0, size: int = 0) -> Header:
+def _checked(file: File, header: ImageHeader, least_bytes: float = 0, size: int = 0) -> ImageHeader:
     height, width, channels = header.shape
     nbytes = height * width * channels * np.dtype(header.dtype).itemsize
     declared = f"it declares {width:,} × {height:,} pixels"
@@ -122,14 +123,14 @@ def _checked(file: File, header: Header, least_bytes: float = 0, size: int = 0) 
     return header
 
 
-def _png_header(file: File, head: bytes, size: int) -> Header:
+def _png_header(file: File, head: bytes, size: int) -> ImageHeader:
     if len(head) < 33 or head[12:16] != b"IHDR":
         raise damaged(file, "its header is missing")
     width, height, bits, colour = struct.unpack_from(">IIBB", head, 16)
     if colour not in _PNG_COLOURS or zlib.crc32(head[12:29]) != int.from_bytes(head[29:]):
         raise damaged(file, "its header is damaged")
     samples, channels, alpha = _PNG_COLOURS[colour]
-    header = Header(
+    header = ImageHeader(
         shape=(height, width, channels),
         dtype="uint16" if bits == 16 else "uint8",
         white_level=65535 if bits == 16 else 255,
@@ -171,9 +172,9 @@ def _photo(file: File, kind: str) -> Iterator[Any]:
         raise damaged(file, str(error)) from error
 
 
-def _photo_header(file: File, image: Any, size: int) -> Header:
+def _photo_header(file: File, image: Any, size: int) -> ImageHeader:
     channels = {"1": 1, "L": 1, "RGBA": 4}.get(image.mode, 3)
-    header = Header(
+    header = ImageHeader(
         shape=(image.height, image.width, channels),
         dtype="uint8",
         white_level=255,
@@ -187,8 +188,7 @@ def _photo_header(file: File, image: Any, size: int) -> Header:
 def _check_jpeg(file: File) -> None:
     """libjpeg fills lost data with grey and only warns. Pillow hides that, but GDAL tells."""
     import rasterio
-    from rasterio._err import CPLE_BaseError
-    from rasterio.errors import NotGeoreferencedWarning, RasterioError
+    from rasterio.errors import NotGeoreferencedWarning
     from rasterio.io import DatasetReader
     from rasterio.session import DummySession
 
@@ -200,13 +200,15 @@ def _check_jpeg(file: File) -> None:
             DatasetReader(file.location, driver=["JPEG"], sharing=False) as dataset,
         ):
             dataset.read(1, window=((dataset.height - 1, dataset.height), (0, 1)))
-    except (RasterioError, CPLE_BaseError, UnicodeError) as error:
+    except Exception as error:
+        if not is_gdals(error):
+            raise
         # Other complaints, such as of padding between markers, are common in sound photographs.
         if _LOST_JPEG_DATA.search(reason := str(error.__cause__ or error)):
             raise damaged(file, reason.rpartition("libjpeg: ")[2]) from error
 
 
-def _raster_header(file: File, dataset: Any) -> Header:
+def _raster_header(file: File, dataset: Any) -> ImageHeader:
     if len(pages := dataset.subdatasets) > 1:
         raise ReadError(f"{file}: it has {len(pages)} pages. Save them as the bands of one image.")
     if not dataset.count or "complex" in dataset.dtypes[0] or len(set(dataset.dtypes)) > 1:
@@ -221,7 +223,7 @@ def _raster_header(file: File, dataset: Any) -> Header:
     if meanings[0] == "palette":
         dtype, channels, white_level = np.dtype(np.uint8), 3, 255
     grid = _grid(dataset)
-    header = Header(
+    header = ImageHeader(
         shape=(dataset.height, dataset.width, channels),
         dtype=dtype.name,
         white_level=white_level,

@@ -35,15 +35,15 @@ def version() -> str:
 
 def describe(dask_worker: Any) -> Profile:
     """Runs on the worker."""
-    survey = gpus.survey()
+    inventory = gpus.inventory()
     by_dask_cuda = any("dask_cuda" in preload.name for preload in dask_worker.preloads)
     return Profile(
         host=socket.gethostname(),
         affinity=tuple(sorted(limits.affinity())),
         allowance=limits.core_allowance(),
         holder=limits.allowance_holder(),
-        gpu_worker=by_dask_cuda and survey.problem is None and not survey.simulated,
-        gpu_problem=survey.problem and f"{survey.problem}. {survey.remedy}",
+        gpu_worker=by_dask_cuda and inventory.problem is None and not inventory.simulated,
+        gpu_problem=inventory.problem and f"{inventory.problem}. {inventory.remedy}",
     )
 
 

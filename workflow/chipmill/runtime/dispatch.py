@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from distributed import Future, KilledWorker
 
@@ -24,9 +24,7 @@ from chipmill.errors import WorkError
 from chipmill.progress import Advance
 from chipmill.runtime import parcels
 from chipmill.runtime.roster import Roster, scheduler_lost
-
-if TYPE_CHECKING:
-    from chipmill.runtime.session import Task
+from chipmill.runtime.worker import Task
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ class Gpu:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Survey:
+class Inventory:
     """What this process could run CUDA kernels on."""
 
     gpus: tuple[Gpu, ...] = ()  # those that CUDA_VISIBLE_DEVICES leaves
@@ -39,18 +39,20 @@ def simulating() -> bool:
     return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
 
 
-def survey() -> Survey:
+def inventory() -> Inventory:
     """Ask NVIDIA's management library, which takes no time where there is no driver."""
     if simulating():
-        return Survey(simulated=True)
+        return Inventory(simulated=True)
     try:
         driver, cuda_major, present = _ask_driver()
     except OSError as error:
         remedy = "Run on a machine where `nvidia-smi` lists a GPU"
-        return Survey(problem=str(error), remedy=remedy)
+        return Inventory(problem=str(error), remedy=remedy)
     gpus = _visible(present)
     problem, remedy = _obstacle(present, gpus, cuda_major)
-    return Survey(gpus=gpus, driver=driver, cuda_major=cuda_major, problem=problem, remedy=remedy)
+    return Inventory(
+        gpus=gpus, driver=driver, cuda_major=cuda_major, problem=problem, remedy=remedy
+    )
 
 
 def _obstacle(

@@ -7,9 +7,8 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from chipmill import progress
 from chipmill.errors import InputError
@@ -17,6 +16,7 @@ from chipmill.progress import counted
 from chipmill.runtime import gpus, limits, report, worker
 from chipmill.runtime.processes import WorkerProcess
 from chipmill.runtime.settings import Backend, ClusterSettings
+from chipmill.runtime.worker import Task
 
 if TYPE_CHECKING:
     from chipmill.runtime.roster import Roster
@@ -25,17 +25,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True)
-class Task(Generic[T]):
-    """A call that may safely run twice, even twice at once."""
-
-    kind: str  # groups tasks in the dashboard: "tile"
-    name: str  # tells them apart there: the tile's id
-    function: Callable[..., T]
-    args: tuple[Any, ...]
-    weight: float = 1.0  # its share of the progress bar
 
 
 class Runtime:
@@ -82,7 +71,9 @@ class Runtime:
         self._imports = modules
         elsewhere = self._external or self._settings.jobqueue or self._roster
         backend = self._settings.backend
-        if not elsewhere and (backend == "cpu" or (backend == "auto" and not gpus.survey().gpus)):
+        if not elsewhere and (
+            backend == "cpu" or (backend == "auto" and not gpus.inventory().gpus)
+        ):
             self._spawn(1)
 
     def start(self, *, tasks: int, paths: Iterable[Path] = ()) -> None:
@@ -207,19 +198,23 @@ class Runtime:
 
 
 def _local_backend(*, insist: bool) -> tuple[Backend, str]:
-    survey = gpus.survey()
-    if survey.simulated:
+    inventory = gpus.inventory()
+    if inventory.simulated:
         if insist:
             return "cuda", "in numba's simulator, since NUMBA_ENABLE_CUDASIM is set"
         return "cpu", "NUMBA_ENABLE_CUDASIM is set, and only --backend cuda uses the simulator"
-    if survey.problem is None:
-        names = ", ".join(dict.fromkeys(gpu.name for gpu in survey.gpus))
-        return "cuda", f"{counted(len(survey.gpus), 'GPU')}: {names}"
+    if inventory.problem is None:
+        names = ", ".join(dict.fromkeys(gpu.name for gpu in inventory.gpus))
+        return "cuda", f"{counted(len(inventory.gpus), 'GPU')}: {names}"
     if insist:
         raise InputError(
-            f"The cuda backend cannot run: {survey.problem}. {survey.remedy}; or use --backend cpu."
+            f"The cuda backend cannot run: {inventory.problem}. {inventory.remedy}; or use "
+            "--backend cpu."
         )
-    return "cpu", f"{survey.problem}. {survey.remedy}" if survey.gpus else survey.problem
+    return (
+        "cpu",
+        f"{inventory.problem}. {inventory.remedy}" if inventory.gpus else inventory.problem,
+    )
 
 
 def _devices(workers: int | None, tasks: int) -> list[str]:
@@ -227,7 +222,7 @@ def _devices(workers: int | None, tasks: int) -> list[str]:
     if gpus.simulating():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").count(",") + 1
         return [str(index) for index in range(workers or min(visible, tasks))]
-    devices = [gpu.id for gpu in gpus.survey().gpus]
+    devices = [gpu.id for gpu in gpus.inventory().gpus]
     if workers and workers > len(devices):
         raise InputError(
             f"{workers} workers need a GPU each, but this process sees "

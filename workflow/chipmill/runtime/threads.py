@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -18,9 +18,12 @@ _AHEAD = 4  # items for each thread
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
     """Map in order, taking items only a little ahead. If a call fails, no more begin.
 
-    Inside a call, another `in_threads` has one thread.
+    Inside a call, another `in_threads` has one thread, unless the call is the only one.
     """
     threads = worker.threads()
+    if isinstance(items, Sized) and (threads == 1 or len(items) == 1):
+        yield from map(function, items)
+        return
 
     def call(item: T) -> R:
         with worker.hosted_by(worker.Host(threads=1)):

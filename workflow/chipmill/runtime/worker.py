@@ -1,4 +1,4 @@
-"""What a running task can ask of, and tell, the worker under it."""
+"""A task, and what it can ask of and tell the worker under it."""
 
 from __future__ import annotations
 
@@ -8,11 +8,25 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import monotonic, perf_counter
+from typing import Any, Generic, TypeVar
 
 from chipmill.errors import WorkError
 from chipmill.runtime import limits
 
+T = TypeVar("T")
+
 _SECONDS_BETWEEN_REPORTS = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Task(Generic[T]):
+    """A call that may safely run twice, even twice at once."""
+
+    kind: str  # groups tasks in the dashboard: "tile"
+    name: str  # tells them apart there: the tile's id
+    function: Callable[..., T]
+    args: tuple[Any, ...]
+    weight: float = 1.0  # its share of the progress bar
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -11,7 +11,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -20,21 +20,35 @@ from typing import Any, TypeVar
 from chipmill.errors import ChipmillError, InputError, WorkError, bullets
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.schema import Schema
+from chipmill.store import locks
+from chipmill.store.carrying import carried_split, carry_over
 from chipmill.store.reading import Store, is_store, work_folder
 from chipmill.store.staging import Contents, Staging
-from chipmill.store.writing import discard, disk_errors, new_folder, sync, unique, write_json
+from chipmill.store.writing import (
+    check_space,
+    discard,
+    disk_errors,
+    free_bytes,
+    new_folder,
+    sync,
+    unique,
+    write_json,
+)
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _JOB = "job.json"
+# In the work folder: the whole new store and the old one, while the first takes the second's place.
+_NEW, _OLD = "new", "old"
 
 
 class Build:
-    """One attempt at one output. Making it changes nothing, and refuses what would do harm.
+    """One attempt at one output. Making it refuses what would do harm.
 
     `kind`, `recipe` (settings) and `inputs` (fingerprints, by what they are of) identify the job.
+    A store that does not record a setting is taken to have its value in `defaults`.
     An output or unfinished work from another job is refused unless `overwrite` is set.
     """
 
@@ -45,6 +59,7 @@ class Build:
         kind: str,
         recipe: Mapping[str, Any],
         inputs: Mapping[str, str],
+        defaults: Mapping[str, Any] | None = None,
         overwrite: bool = False,
     ) -> None:
         if "://" in str(out):
@@ -54,7 +69,9 @@ class Build:
         self.work = work_folder(self.out)
         self.scratch = self.work / "tmp"
         self._identity = json.loads(json.dumps({"kind": kind, "recipe": recipe, "inputs": inputs}))
+        self._defaults = json.loads(json.dumps(defaults or {}))
         self._overwrite = overwrite
+        self._finish_replacing()
         self._first_seen = self._published_id()
         # The whole store that this same job wrote earlier, whose rows may be reused.
         self.previous: Store | None = None
@@ -81,6 +98,12 @@ class Build:
         if work.exists() and not (work / _JOB).is_file():
             raise InputError(f"{work} is in the way of the work for {out}. Move it elsewhere.")
 
+    def _finish_replacing(self) -> None:
+        """A driver that was killed between its last two renames left no store in place."""
+        if (self.work / _OLD).exists() and not self.out.exists():
+            with disk_errors(self.out), suppress(FileNotFoundError):
+                (self.work / _NEW).rename(self.out)
+
     def _unfinished_job(self) -> dict[str, Any] | None:
         try:
             return json.loads((self.work / _JOB).read_bytes())
@@ -90,7 +113,7 @@ class Build:
             return {}
 
     def _refuse_if_other(self, other: Mapping[str, Any], lead: str) -> None:
-        if differences := _differences(other, self._identity):
+        if differences := self._differences(other):
             raise InputError(
                 f"{lead} another job:\n{bullets(differences)}\n"
                 "Choose another output, or pass --overwrite to replace it."
@@ -110,21 +133,22 @@ class Build:
         try:
             with disk_errors(self.out):
                 self._begin()
-                return work()
+                with locks.present(self.work / _JOB):
+                    return work()
         except WorkError as error:
             if isinstance(error.__cause__, FileNotFoundError):
                 time.sleep(1)  # the other driver may be between its last two renames
             if self._published_id() in (None, self._first_seen):
                 raise
             store = Store(self.out)
-            if _differences(store.attributes, self._identity):
+            if self._differences(store.attributes):
                 raise
             log.info("Another run of the same job finished %s first.", self.out)
             return store
 
     def _begin(self) -> None:
         self.out.parent.mkdir(parents=True, exist_ok=True)
-        if self._overwrite and self._unfinished_job() not in (None, self._identity):
+        if self._overwrite and not self._is_our_work():
             discard(self.work)
         if not self.work.exists():
             with new_folder(self.work, self.out.parent) as folder:
@@ -134,14 +158,25 @@ class Build:
         if (job := self._unfinished_job()) is not None:
             self._refuse_if_other(job, f"{self.work} holds the unfinished work of")
 
-    def work_bytes(self) -> int:
-        """Return the size of the finished work that an earlier attempt left."""
-        total = 0
-        for folder, _, names in os.walk(self.work):
-            if not Path(folder).is_relative_to(self.scratch):
-                with suppress(OSError):
-                    total += sum(Path(folder, name).stat().st_size for name in names)
-        return total
+    def _is_our_work(self) -> bool:
+        job = self._unfinished_job()
+        return job is None or not self._differences(job)
+
+    def require_space(self, total: int) -> None:
+        """Refuse a job whose files will not fit, given the work that an earlier attempt left."""
+        if self._is_our_work():
+            total -= _size(self.work) - _size(self.scratch)
+        self.make_room(self.scratch, total)
+        check_space(self.out, total)
+
+    def make_room(self, scratch: Path, needed: int) -> None:
+        """If the disk is short, delete the unfinished files of drivers that are no more."""
+        if not scratch.is_dir() or needed <= free_bytes(scratch):
+            return
+        with suppress(OSError), locks.alone(self.work / _JOB) as certain:
+            for entry in list(scratch.iterdir()) if certain else ():
+                # By way of a rename, so that a worker that outlived its driver can commit nothing.
+                discard(entry) if entry.is_dir() else entry.unlink()
 
     def stage(self, schema: Schema, key: str) -> Staging:
         """Begin or resume the shards. `key` must change whenever their bytes might."""
@@ -154,36 +189,60 @@ class Build:
     def publish(self, staging: Staging, contents: Contents) -> Store:
         """Finish the store, put it in place, and only then delete the work."""
         run = {"id": uuid.uuid4().hex, "chipmill_version": version("chipmill"), **contents.run}
-        staging.complete(self._identity, replace(contents, run=run))
-        # Of two drivers, only the one whose rename succeeds goes on to touch the output.
-        claimed = staging.store.rename(unique(self.scratch))
-        Store(claimed)
-        if is_store(self.out):
-            self.out.rename(unique(self.scratch))
-        with suppress(FileNotFoundError):
-            self.out.rmdir()
-        claimed.rename(self.out)
-        sync(self.out.parent)
+        with ExitStack() as stack:
+            old = None
+            if not self._overwrite and is_store(self.out):
+                # As it is now, since a split may have been saved while the job ran.
+                stack.enter_context(locks.updating(self.out))
+                old = Store(self.out)
+                self._refuse_if_other(old.attributes, f"{self.out} was meanwhile made by")
+            split = carried_split(old, contents.split, contents.columns["status"])
+            staging.complete(self._identity, replace(contents, run=run), split)
+            # Of two drivers, only the one whose rename succeeds goes on to touch the output.
+            claimed = staging.store.rename(unique(self.scratch))
+            new = Store(claimed)
+            if old:
+                carry_over(old, new, self.scratch)
+            self._replace(claimed)
         self.tidy()
         return Store(self.out)
 
+    def _replace(self, store: Path) -> None:
+        if is_store(self.out):
+            for name in _NEW, _OLD:
+                discard(self.work / name)
+            store = store.rename(self.work / _NEW)
+            self.out.rename(self.work / _OLD)
+        with suppress(FileNotFoundError):
+            self.out.rmdir()
+        store.rename(self.out)
+        sync(self.out.parent)
+
     def tidy(self) -> None:
         """Delete this job's work folder, once its store is whole."""
-        if self._unfinished_job() in (None, self._identity):
+        if self._is_our_work():
             with suppress(OSError):
                 discard(self.work)
 
+    def _differences(self, old: Mapping[str, Any]) -> list[str]:
+        new = self._identity
+        if old.get("kind") != new["kind"]:
+            return [f"its kind is {old.get('kind')}, not {new['kind']}"]
+        before, after = self._defaults | old["recipe"], new["recipe"]
+        return [
+            f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(after.get(key))}"
+            for key in {**before, **after}
+            if before.get(key) != after.get(key)
+        ] + [
+            f"the {key} differ"
+            for key in {**old["inputs"], **new["inputs"]}
+            if old["inputs"].get(key) != new["inputs"].get(key)
+        ]
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    if old.get("kind") != new["kind"]:
-        return [f"its kind is {old.get('kind')}, not {new['kind']}"]
-    before, after = old["recipe"], new["recipe"]
-    return [
-        f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(after.get(key))}"
-        for key in {**before, **after}
-        if before.get(key) != after.get(key)
-    ] + [
-        f"the {key} differ"
-        for key in {**old["inputs"], **new["inputs"]}
-        if old["inputs"].get(key) != new["inputs"].get(key)
-    ]
+
+def _size(top: Path) -> int:
+    total = 0
+    for folder, _, names in os.walk(top):
+        with suppress(OSError):
+            total += sum(Path(folder, name).stat().st_size for name in names)
+    return total

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import pkgutil
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ from chipmill.model.schema import Field, Schema
 from chipmill.store import layout
 from chipmill.store.arrays import FixedArray, RaggedArray, damaged
 from chipmill.store.layout import Layout
+from chipmill.store.rows import row_frame
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,7 +52,7 @@ class Store:
             self.schema = _schema(self.attributes["schema"])
             self._arrays = {
                 name: FixedArray(self.path, Layout.parse(name, node))
-                for name, node in root["consolidated_metadata"]["metadata"].items()
+                for name, node in own_nodes(root).items()
                 if node["node_type"] == "array"
             }
             self._named = {spec.name: self._field(spec) for spec in self.schema.fields}
@@ -78,8 +80,6 @@ class Store:
     @cached_property
     def rows(self) -> pd.DataFrame:
         """A row for each SEQ: status, scene, split and the rest, then the user's own columns."""
-        from chipmill.store.rows import row_frame
-
         return row_frame(self)
 
     @property
@@ -124,20 +124,14 @@ class Store:
 
     def show(self, rows: Sequence[int] | Array | None = None, **options: Any) -> Any:
         """Draw some rows, and return the matplotlib figure."""
-        from chipmill.store import display
-
-        return display.show(self, rows, **options)
+        return _view("show")(self, rows, **options)
 
     def to_xarray(self) -> Any:
         """Return the store as a lazy, labelled `xarray.Dataset`."""
-        from chipmill.store import display
-
-        return display.to_xarray(self)
+        return _view("to_xarray")(self)
 
     def _repr_html_(self) -> str:
-        from chipmill.store import display
-
-        return display.summary_html(self)
+        return _view("summary_html")(self)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._named:
@@ -158,6 +152,11 @@ class Store:
         return f"<chipmill store {self.path}: {len(self):,} rows of {fields}>"
 
 
+def _view(name: str) -> Any:
+    """Drawing is a layer above the store, so it is found by name, as pandas finds its plotting."""
+    return pkgutil.resolve_name(f"chipmill.views.notebook:{name}")
+
+
 def _reopen(path: Path, contents: str) -> Store:
     store = Store(path)
     if fingerprint(store.attributes["checksums"]) != contents:
@@ -174,6 +173,19 @@ def _schema(saved: dict[str, Any]) -> Schema:
         np.dtype(spec.dtype)
     settings: dict[str, Any] = saved | {"fields": fields}
     return Schema(**settings)
+
+
+def own_nodes(root: dict[str, Any]) -> dict[str, Any]:
+    """Return the metadata of chipmill's arrays and groups. Others may have added theirs."""
+    attributes = root["attributes"]
+    ragged = {spec["name"] for spec in attributes["schema"]["fields"] if None in spec["shape"]}
+    names = {spec["name"] for spec in attributes["schema"]["fields"]} | {*attributes["columns"]}
+    names |= {"input", layout.TABLE, *(["split"] if attributes["splits"] else [])}
+    return {
+        name: node
+        for name, node in root["consolidated_metadata"]["metadata"].items()
+        if name in names or name.partition("/")[0] in ragged
+    }
 
 
 def work_folder(path: Path) -> Path:

@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from chipmill.model.arrays import Array
+from chipmill.model.records import scene_records
 from chipmill.store.layout import FLAGS
 
 if TYPE_CHECKING:
     import pandas as pd
+    import pyarrow as pa
 
-    from chipmill.store.reading import Store
+
+class Tabular(Protocol):
+    """What this file needs of a store."""
+
+    attributes: dict[str, Any]
+
+    @property
+    def columns(self) -> list[str]: ...
+
+    def table(self) -> pa.Table: ...
+
+    def __getitem__(self, name: str) -> Any: ...
 
 
-def shown_names(store: Store, theirs: Iterable[str]) -> list[str]:
+def shown_names(store: Tabular, theirs: Iterable[str]) -> list[str]:
     """Name the user's columns apart from ours. `split` is ours even before there is one."""
     theirs = list(theirs)
     ours = {"seq", "split", *store.columns}
@@ -30,22 +43,22 @@ def shown_names(store: Store, theirs: Iterable[str]) -> list[str]:
     return names
 
 
-def meanings(store: Store, column: str) -> dict[int, str] | None:
+def meanings(store: Tabular, column: str) -> dict[int, str] | None:
     """Return the word for each code of one of our columns, or None if it holds plain numbers."""
     if column == "scene":
-        return dict(enumerate(scene["id"] for scene in store.attributes["scenes"]))
+        return dict(enumerate(scene.id for scene in scene_records(store.attributes)))
     if column in FLAGS:
         return {int(code): code.name.lower() for code in FLAGS[column]}
     return None
 
 
-def code_counts(store: Store, column: str) -> dict[str, int]:
+def code_counts(store: Tabular, column: str) -> dict[str, int]:
     """Count the rows with each word of `status` or `split`."""
     counts = np.bincount(store[column][:], minlength=256)
     return {code.name.lower(): int(counts[code]) for code in FLAGS[column]}
 
 
-def row_frame(store: Store) -> pd.DataFrame:
+def row_frame(store: Tabular) -> pd.DataFrame:
     import pandas as pd
 
     ours = {name: _readable(store[name][:], meanings(store, name)) for name in store.columns}

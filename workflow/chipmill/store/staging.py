@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from chipmill.errors import WorkError
 from chipmill.model.arrays import Array
 from chipmill.model.schema import Field, Schema
 from chipmill.store import layout
+from chipmill.store.carrying import SavedSplit
 from chipmill.store.layout import Layout
 from chipmill.store.writing import ShardFile, replacing, sync, write_json
 
@@ -28,7 +29,7 @@ class Contents:
     table: pa.Table | None = None  # the user's or the dataset's own columns, a row for each row
     attributes: Mapping[str, Any]  # more root attributes, as JSON
     run: Mapping[str, Any]  # what differs between equal runs: timings, file stamps
-    split: tuple[Array, dict[str, Any]] | None = None  # codes, and how they were made
+    split: Array | None = None  # the one that came with a dataset
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,15 +47,19 @@ class Staging:
     def _receipt(self, shard: int) -> Path:
         return self.folder / f"{shard}.arrow"
 
-    def pending(self) -> list[int]:
-        """List the shards that have not been written yet."""
-        return [n for n in range(self.schema.shards) if not self._is_written(n)]
+    def pending(self, sources: Sequence[str] | None = None) -> list[int]:
+        """List the shards that have not been written yet, or not from each one's `sources`."""
+        shards = range(self.schema.shards)
+        return [n for n in shards if not self._is_written(n, sources[n] if sources else None)]
 
-    def _is_written(self, shard: int) -> bool:
+    def _is_written(self, shard: int, sources: str | None) -> bool:
         try:
             with pa.OSFile(str(self._receipt(shard))) as file:
-                files = json.loads(pa.ipc.open_file(file).schema.metadata[b"files"])
-            return all((self.store / name).stat().st_size == f["size"] for name, f in files.items())
+                facts = pa.ipc.open_file(file).schema.metadata
+            return (sources is None or facts.get(b"sources") == sources.encode()) and all(
+                (self.store / name).stat().st_size == written["size"]
+                for name, written in json.loads(facts[b"files"]).items()
+            )
         except (OSError, pa.ArrowInvalid):
             return False
 
@@ -79,7 +84,9 @@ class Staging:
         notes = pa.concat_tables(tables, promote_options="permissive")
         return notes.select([name for name in notes.column_names if "/" not in name])
 
-    def complete(self, identity: Mapping[str, Any], contents: Contents) -> None:
+    def complete(
+        self, identity: Mapping[str, Any], contents: Contents, split: SavedSplit | None
+    ) -> None:
         """Write everything but the shards, with the root metadata last."""
         if missing := self.pending():
             raise WorkError(f"Shard {missing[0]} is missing. Run the same command again.")
@@ -88,8 +95,8 @@ class Staging:
         for name, values in contents.columns.items():
             tree.add_array(name, values, ("seq",))
         splits = {}
-        if contents.split is not None:
-            codes, how = contents.split
+        if split is not None:
+            codes, how = split
             name = tree.add_array("split", codes.astype(np.uint8), ("seq",))
             splits[tree.checksums.pop(name)] = how
         if contents.table is not None and contents.table.num_columns:
@@ -158,7 +165,7 @@ class ShardWriter:
         spec = self._fields[name]
         self.extend(name, (np.zeros(spec.fixed_shape, spec.dtype) if row is None else row)[None])
 
-    def commit(self, notes: Mapping[str, Any]) -> None:
+    def commit(self, notes: Mapping[str, Any], sources: str = "") -> None:
         """Publish the shard, with columns about its rows for the driver (`Staging.notes`)."""
         columns, files = dict(notes), {}
         for name, file in self._files.items():
@@ -170,7 +177,7 @@ class ShardWriter:
                 files[path] = {"size": array.file_size(number), "sha256": file.seal(array, number)}
                 (self._staging.store / name).mkdir(exist_ok=True)
                 file.move_to(self._staging.store / path)
-        receipt = pa.table(columns, metadata={"files": json.dumps(files)})
+        receipt = pa.table(columns, metadata={"files": json.dumps(files), "sources": sources})
         if len(receipt) != len(self._staging.schema.shard_range(self._shard)):
             raise WorkError(f"Shard {self._shard} did not receive each of its rows once.")
         with (

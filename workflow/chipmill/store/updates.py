@@ -1,15 +1,16 @@
-"""The two changes that a whole store allows. A reader sees the old state or the new."""
+"""The two changes that a whole store allows. Writers take turns, and a reader sees old or new."""
 
 from __future__ import annotations
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
 
 from chipmill.errors import WorkError
 from chipmill.model.arrays import Array
-from chipmill.store import layout
+from chipmill.store import layout, locks
 from chipmill.store.layout import Layout
 from chipmill.store.reading import Store, read_root
 from chipmill.store.writing import ShardFile, disk_errors, write_json
@@ -23,17 +24,17 @@ def save_split(store: Store, codes: Array, how: dict[str, Any]) -> None:
     """
     array = Layout.in_one_file("split", "uint8", (len(store),), ("seq",))
     folder = store.path / array.path
-    with disk_errors(store.path):
+    with _alone_with(store):
         folder.mkdir(exist_ok=True)
         write_json(folder / layout.METADATA, array.metadata())
         with closing(ShardFile(folder)) as file:
             file.write(codes.astype(np.uint8))
             checksum = file.seal(array, 0)
-            root = _current_root(store)
+            root = read_root(store.path)
             root["attributes"]["splits"][checksum] = how
             _save(store, root)
             file.move_to(store.path / array.file(0))
-        root = _current_root(store)
+        root = read_root(store.path)
         root["attributes"]["splits"] = {checksum: how}
         root["consolidated_metadata"]["metadata"][array.path] = array.metadata()
         _save(store, root)
@@ -42,18 +43,22 @@ def save_split(store: Store, codes: Array, how: dict[str, Any]) -> None:
 
 def save_statistics(store: Store, name: str, statistics: dict[str, Any]) -> None:
     """Set one entry of `attributes["statistics"]`."""
-    with disk_errors(store.path):
-        root = _current_root(store)
+    with _alone_with(store):
+        root = read_root(store.path)
         root["attributes"]["statistics"][name] = statistics
         _save(store, root)
     store.reload()
 
 
-def _current_root(store: Store) -> dict[str, Any]:
-    root = read_root(store.path)
-    if root["attributes"]["checksums"] != store.attributes["checksums"]:
-        raise WorkError(f"{store.path} was replaced after it was opened. Open it again.")
-    return root
+@contextmanager
+def _alone_with(store: Store) -> Iterator[None]:
+    with disk_errors(store.path), locks.updating(store.path):
+        if read_root(store.path)["attributes"]["checksums"] != store.attributes["checksums"]:
+            raise WorkError(
+                f"{store.path} was replaced after it was opened, so nothing was saved. Open it "
+                "again, or repeat the command."
+            )
+        yield
 
 
 def _save(store: Store, root: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from chipmill import progress
 from chipmill.errors import WorkError, bullets
 from chipmill.store import layout
-from chipmill.store.reading import Store, read_root
+from chipmill.store.reading import Store, own_nodes, read_root
 
 _READERS = 4
 
@@ -19,25 +19,34 @@ def verify(store: Store) -> int:
     """Return the number of bytes checked, or raise WorkError naming each damaged file."""
     faults = [
         f"{name}/{layout.METADATA} is missing or differs from the root's copy"
-        for name, node in read_root(store.path)["consolidated_metadata"]["metadata"].items()
+        for name, node in own_nodes(read_root(store.path)).items()
         if not _holds(store.path / name / layout.METADATA, node)
     ]
     if store.split_id not in (None, *store.attributes["splits"]):
         faults.append("split does not match its checksum")
-    checksums: dict[str, str] = store.attributes["checksums"]
-    sizes = [(store.path / name).stat().st_size for name in checksums]
-    with progress.phase("Verifying", sum(sizes)) as advance, ThreadPoolExecutor(_READERS) as pool:
-        found = pool.map(_sha256, (store.path / name for name in checksums))
-        for name, size, checksum in zip(checksums, sizes, found, strict=True):
-            if checksum != checksums[name]:
-                faults.append(f"{name}{_rows_of(store, name)} does not match its checksum")
-            advance(size)
+    faults += damaged_files(store)
     if faults:
         raise WorkError(
             f"{store.path} is damaged:\n{bullets(faults)}\n"
             "Restore it from a copy, or make it again with --overwrite."
         )
-    return sum(sizes)
+    return sum(_sizes(store))
+
+
+def damaged_files(store: Store) -> list[str]:
+    """Read every data file but the split's, and name those that do not match their checksums."""
+    checksums, sizes, faults = store.attributes["checksums"], _sizes(store), []
+    with progress.phase("Verifying", sum(sizes)) as advance, ThreadPoolExecutor(_READERS) as pool:
+        found = pool.map(file_checksum, (store.path / name for name in checksums))
+        for name, size, checksum in zip(checksums, sizes, found, strict=True):
+            if checksum != checksums[name]:
+                faults.append(f"{name}{_rows_of(store, name)} does not match its checksum")
+            advance(size)
+    return faults
+
+
+def _sizes(store: Store) -> list[int]:
+    return [(store.path / name).stat().st_size for name in store.attributes["checksums"]]
 
 
 def _holds(path: Path, expected: object) -> bool:
@@ -47,7 +56,7 @@ def _holds(path: Path, expected: object) -> bool:
         return False
 
 
-def _sha256(path: Path) -> str:
+def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

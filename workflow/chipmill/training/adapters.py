@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from chipmill.errors import InputError, require
-
-if TYPE_CHECKING:
-    from chipmill.training.loader import Loader
-
-
-def each_array(function: Callable[[Any], Any], values: Any) -> Any:
-    """Apply a function to every array of a batch, including those of fields whose shape varies."""
-    if isinstance(values, dict):
-        return {name: each_array(function, value) for name, value in values.items()}
-    if isinstance(values, list | tuple):
-        return type(values)(each_array(function, value) for value in values)
-    return function(values) if hasattr(values, "dtype") else values
+from chipmill.training.feed import Feed, each_array
 
 
 class TorchBatches:
     """Iterate it once for each epoch. The epoch and the position stay with the loader."""
 
-    def __init__(self, loader: Loader, device: Any, pin_memory: bool) -> None:
+    def __init__(self, loader: Feed, device: Any, pin_memory: bool) -> None:
         torch = require("torch", "torch")
         self.loader, self._pin = loader, pin_memory
         try:
@@ -63,14 +52,14 @@ class TorchBatches:
             yield each_array(lambda tensor: tensor.to(self._device, non_blocking=self._pin), batch)
 
 
-def torch_dataset(loader: Loader) -> Any:
+def torch_dataset(loader: Feed) -> Any:
     require("torch", "torch")
-    from chipmill.training.torch_dataset import Samples
+    from chipmill.training.torch_dataset import LoaderDataset
 
-    return Samples(loader)
+    return LoaderDataset(loader)
 
 
-def tensorflow_dataset(loader: Loader) -> Any:
+def tensorflow_dataset(loader: Feed) -> Any:
     tf = require("tensorflow", "tensorflow")
     _require_numbers(loader, "tf.data")
     order, shapes = loader._order, loader.shapes
@@ -94,7 +83,7 @@ def tensorflow_dataset(loader: Loader) -> Any:
     return dataset.apply(tf.data.experimental.assert_cardinality(len(loader)))
 
 
-def dali_source(loader: Loader, device: str) -> dict[str, Any]:
+def dali_source(loader: Feed, device: str) -> dict[str, Any]:
     fn = require("nvidia.dali.fn", "dali")
     _require_numbers(loader, "DALI")
     shapes = loader.shapes
@@ -114,14 +103,14 @@ def dali_source(loader: Loader, device: str) -> dict[str, Any]:
 class _Tuples:
     """DALI wants a batch as a tuple, and iterates again after each reset."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Feed) -> None:
         self._loader = loader
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         return self._loader._run(lambda batch: tuple(batch[name] for name in self._loader.shapes))
 
 
-def _require_numbers(loader: Loader, framework: str) -> None:
+def _require_numbers(loader: Feed, framework: str) -> None:
     for name, dtype in loader.dtypes.items():
         if dtype.kind not in "biuf":
             raise InputError(f"{framework} needs numbers, but a transform made {name} {dtype}.")

@@ -11,6 +11,7 @@ import numpy as np
 from chipmill.compiling import kernel
 from chipmill.model.arrays import Array, Bools, Floats, Ints
 from chipmill.model.bands import RESOLUTIONS
+from chipmill.model.records import scene_records
 from chipmill.runtime import limits
 from chipmill.store.reading import Store
 from chipmill.training.selection import is_picture
@@ -103,7 +104,7 @@ def _systems(store: Store, rows: Ints) -> tuple[Ints, dict[int, Any]]:
     systems: dict[int, Any] = {code: code for code in np.unique(crs).tolist() if code > 0}
     if "scene" in store and (bare := np.flatnonzero(crs == 0)).size:
         scenes = store["scene"][:][rows[bare]]
-        texts = [scene.get("crs") for scene in store.attributes["scenes"]]
+        texts = [scene.crs for scene in scene_records(store.attributes)]
         codes = np.array([-1 - texts.index(text) if text else 0 for text in texts] + [0])
         crs[bare] = codes[scenes]
         systems |= {code: texts[-1 - code] for code in np.unique(crs[bare]).tolist() if code}

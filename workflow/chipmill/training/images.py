@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from chipmill.errors import InputError
-from chipmill.kernels.batches import DTYPES, LENGTH, START, STEP, SWAP, gather
 from chipmill.model.arrays import Array, Bools, Floats, Ints
 from chipmill.training.buffers import Buffers
+from chipmill.training.gathering import DTYPES, LENGTH, START, STEP, SWAP, gather
 
 Size = tuple[int, int]
 FLOAT = np.dtype(np.float32)
@@ -38,7 +38,7 @@ class Meaning:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Part:
+class Plane:
     """C-ordered pixels in memory: each sample's address, height and width."""
 
     places: Ints
@@ -52,7 +52,7 @@ class Images:
     """Parts stretched over a grid, a window on that grid, and a shift and divisor to apply."""
 
     meaning: Meaning
-    parts: tuple[Part, ...]
+    parts: tuple[Plane, ...]
     grids: Ints
     windows: Ints
     levels: Floats | None = None
@@ -61,7 +61,7 @@ class Images:
     nominal: Size
 
     @classmethod
-    def whole(cls, part: Part, meaning: Meaning, ragged: bool, nominal: Size) -> Images:
+    def whole(cls, part: Plane, meaning: Meaning, ragged: bool, nominal: Size) -> Images:
         grids = part.places[:, 1:]
         return cls(
             meaning=meaning,
@@ -178,10 +178,10 @@ def sample_starts(sizes: Ints, channels: int) -> Ints:
     return starts
 
 
-def packed(pixels: Array, sizes: Ints, channels: int) -> Part:
+def packed(pixels: Array, sizes: Ints, channels: int) -> Plane:
     addresses = pixels.ctypes.data + sample_starts(sizes, channels)[:-1] * pixels.itemsize
     places = np.column_stack([addresses, sizes])
-    return Part(places=places, channels=channels, dtype=pixels.dtype, owner=pixels)
+    return Plane(places=places, channels=channels, dtype=pixels.dtype, owner=pixels)
 
 
 def side_by_side(fields: Sequence[Images]) -> Images:

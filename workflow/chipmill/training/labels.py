@@ -11,7 +11,7 @@ from chipmill.errors import InputError
 from chipmill.model.arrays import Array, Bools
 from chipmill.store.reading import Store
 from chipmill.store.rows import meanings, shown_names
-from chipmill.training.selection import has_pixels
+from chipmill.store.status import with_pixels
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -33,7 +33,7 @@ def read_labels(store: Store, names: list[str]) -> dict[str, Label]:
     """Return columns by their names in `store.rows`. No split or selection changes a class id."""
     theirs: dict[str, str] = {}
     if set(names) - set(store.columns):
-        table, usable = store.table(), has_pixels(store)
+        table, usable = store.table(), with_pixels(store)
         own = table.column_names
         theirs = dict(zip(shown_names(store, own), own, strict=True))
     labels = {}

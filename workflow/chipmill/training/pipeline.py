@@ -21,7 +21,7 @@ from chipmill.training.images import Size
 from chipmill.training.labels import read_labels
 from chipmill.training.resampling import resized
 from chipmill.training.selection import is_picture, named_fields
-from chipmill.training.sources import INPUT, STYLE, Source
+from chipmill.training.sources import INPUT, STYLE, FieldReader
 
 Step = Transform | Callable[..., Any]
 
@@ -62,7 +62,7 @@ class Pipeline:
         # A multi-hot label is a field, but may well be asked for among the labels.
         fields += [f for n, f in store.fields.items() if n in listed(labels) and f not in fields]
         columns = read_labels(store, [n for n in listed(labels) if n not in store.fields])
-        self._sources = {f.name: Source(store, f) for f in fields if is_picture(f)}
+        self._sources = {f.name: FieldReader(store, f) for f in fields if is_picture(f)}
         self._data = {f.name: store[f.name] for f in fields if not is_picture(f)}
         self._labels = {name: label.values for name, label in columns.items()}
         self.classes: dict[str, list[str]] = {

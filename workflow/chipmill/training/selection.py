@@ -8,13 +8,13 @@ import os
 import numpy as np
 
 from chipmill.errors import InputError
-from chipmill.model.arrays import Bools, Floats, Ints
-from chipmill.model.schema import Field, Split, Status
+from chipmill.model.arrays import Floats, Ints
+from chipmill.model.schema import Field
 from chipmill.store.reading import Store
+from chipmill.store.status import in_split, with_pixels
 from chipmill.training.batch import Names, listed
 
 StoreLike = Store | str | os.PathLike[str]
-SPLITS = {"train": Split.TRAIN, "val": Split.VAL, "test": Split.TEST}
 
 
 def opened(store: StoreLike) -> Store:
@@ -34,19 +34,11 @@ def refreshed(store: StoreLike) -> Store:
     return store
 
 
-def has_pixels(store: Store) -> Bools:
-    return store["status"][:] <= Status.PARTIAL
-
-
 def split_rows(store: Store, split: str) -> Ints:
     """Return the rows with pixels of a split, or of "all". There is at least one."""
-    chosen = has_pixels(store)
+    chosen = with_pixels(store)
     if split != "all":
-        if split not in SPLITS:
-            raise InputError(f"There is no split {split!r}. Choose train, val, test or all.")
-        if "split" not in store:
-            raise InputError(f"{store.path} has no split yet. Run `chipmill split` on it first.")
-        chosen &= store["split"][:] == SPLITS[split]
+        chosen &= in_split(store, split, "train, val, test or all")
     if not chosen.any():
         where = "" if split == "all" else f" in its {split} split"
         raise InputError(f"{store.path} has no row with pixels{where}. See `chipmill inspect`.")
@@ -78,7 +70,7 @@ def white_levels(store: Store, field: Field) -> Floats:
     levels = np.array([level or np.nan], np.float64)
     if (column := f"{field.name}_white_level") in store:
         own = store[column][:].astype(np.float64)
-        known = own[has_pixels(store) & (own > 0)]
+        known = own[with_pixels(store) & (own > 0)]
         if len(known):
             return known[:1] if known.min() == known.max() else np.where(own > 0, own, levels)
     return levels

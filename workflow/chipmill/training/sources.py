@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from chipmill.kernels.batches import request_pages
 from chipmill.model.arrays import Ints
+from chipmill.model.recipe import tensors_layer
 from chipmill.model.schema import Field
 from chipmill.store.arrays import FixedArray, damaged
 from chipmill.store.reading import Store
-from chipmill.training.images import Channel, Images, Meaning, Part
-from chipmill.training.selection import channel_names, has_pixels, white_levels
+from chipmill.store.status import with_pixels
+from chipmill.training.gathering import request_pages
+from chipmill.training.images import Channel, Images, Meaning, Plane
+from chipmill.training.selection import channel_names, white_levels
 
 TARGET, STYLE, INPUT = "image_output", "image_style", "image_input"
 
 
-class Source:
+class FieldReader:
     """One image or mask field. Shards are mapped when a row of theirs is first asked for."""
 
     def __init__(self, store: Store, field: Field) -> None:
@@ -38,7 +40,7 @@ class Source:
         self._role: Any = field.role
         if field.role == "image" and INPUT in store.fields:
             self._role = {TARGET: "target", STYLE: "style"}.get(field.name, "image")
-        scale = store.attributes.get("recipe", {}).get("scale", "raw")
+        scale = layer.scale if (layer := tensors_layer(store.attributes)) else "raw"
         self._cut_scaled = field.name == "tensors" and scale != "raw" and self._dtype.kind == "f"
         self.nbytes: int = store[field.name].nbytes
         self.row_bytes = prod(self._nominal) * self._pixel_bytes
@@ -57,7 +59,7 @@ class Source:
             raise damaged(
                 store.path / self.field.name / "index", f"is wrong at row {wrong.argmax()}"
             )
-        height, width = self._index[has_pixels(store).argmax(), 1:3].tolist()
+        height, width = self._index[with_pixels(store).argmax(), 1:3].tolist()
         self._nominal = max(1, height), max(1, width)
 
     def sizes(self, rows: Ints) -> Ints:
@@ -88,7 +90,7 @@ class Source:
             zero_is_nodata=self.field.nodata == 0,
             flat=len(self.field.shape) == 2,
         )
-        part = Part(places=places, channels=count, dtype=self._dtype, owner=self._arrays)
+        part = Plane(places=places, channels=count, dtype=self._dtype, owner=self._arrays)
         return Images.whole(part, meaning, self.field.ragged, self._nominal)
 
     def _mapped(self, shards: Ints) -> Ints:

@@ -16,9 +16,10 @@ from chipmill.progress import counted
 from chipmill.store import updates
 from chipmill.store.reading import Store
 from chipmill.store.rows import code_counts
+from chipmill.store.status import SPLITS
 from chipmill.training.draws import shuffled, whole_number
 from chipmill.training.ground import Footprints, footprints
-from chipmill.training.selection import SPLITS, StoreLike, refreshed, split_rows
+from chipmill.training.selection import StoreLike, refreshed, split_rows
 from chipmill.training.statistics import is_stale
 
 log = logging.getLogger(__name__)

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from chipmill.training.adapters import each_array
 from chipmill.training.draws import whole_number
-
-if TYPE_CHECKING:
-    from chipmill.training.loader import Loader
+from chipmill.training.feed import Feed, each_array
 
 
-class Samples(torch.utils.data.Dataset):
+class LoaderDataset(torch.utils.data.Dataset):
     """Every row of the loader's split, transformed, as dicts of tensors.
 
     Augmentations follow torch's seed, as PyTorch users expect. After `set_epoch` they are the
     loader's own for that epoch, whatever the number of workers.
     """
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Feed) -> None:
         self._loader = loader
         # Shared, so that persistent workers see each new epoch.
         self._epoch = torch.tensor(-1).share_memory_()

@@ -12,7 +12,7 @@ import numpy as np
 
 from chipmill.model.arrays import Array, Bools
 from chipmill.model.grid import CELL
-from chipmill.rasters.jp2.header import Header
+from chipmill.rasters.jp2.header import MainHeader
 from chipmill.rasters.jp2.lanes.compiling import helper, inline, kernel
 
 Extent = tuple[int, int]  # the first sample along an axis, and the one after the last
@@ -38,7 +38,7 @@ BAND = np.dtype(
 )
 
 
-def count_packets(header: Header, rows: Extent, cols: Extent) -> list[int]:
+def count_packets(header: MainHeader, rows: Extent, cols: Extent) -> list[int]:
     """Return how many packets a tile has at each resolution."""
     return [
         _count(rows, header.levels - n, down) * _count(cols, header.levels - n, across)
@@ -51,7 +51,9 @@ def _count(extent: Extent, levels: int, bits: int) -> int:
     return -(-stop >> bits) - (start >> bits) if stop > start else 0
 
 
-def list_bands(header: Header, rows: Extent, cols: Extent, wanted: Bools) -> tuple[Array, Bools]:
+def list_bands(
+    header: MainHeader, rows: Extent, cols: Extent, wanted: Bools
+) -> tuple[Array, Bools]:
     """Return a tile's bands in the order of its packets, and which packets are needed."""
     counts = count_packets(header, rows, cols)
     bands, needed = np.empty(3 * sum(counts) - 2 * counts[0], BAND), np.zeros(sum(counts), bool)

@@ -29,7 +29,7 @@ def suits(raster: Raster) -> bool:
     return raster.driver.startswith("JP2") and aligned
 
 
-class Decoder:
+class GpuDecoder:
     """Decodes batches, for one thread. `on_cpu` makes the same calls to the CPU backend."""
 
     def __init__(self, threads: int, *, on_cpu: bool) -> None:
@@ -65,7 +65,7 @@ class Decoder:
         ]
 
 
-def open_decoder(threads: int, *, on_cpu: bool) -> Decoder | None:
+def open_decoder(threads: int, *, on_cpu: bool) -> GpuDecoder | None:
     """Return a decoder that has decoded something; or warn, and return None."""
     import imagecodecs
 
@@ -73,7 +73,7 @@ def open_decoder(threads: int, *, on_cpu: bool) -> Decoder | None:
         np.arange(64 * 64, dtype=np.uint16).reshape(64, 64), codecformat="j2k", reversible=True
     )
     try:
-        decoder = Decoder(threads, on_cpu=on_cpu)
+        decoder = GpuDecoder(threads, on_cpu=on_cpu)
         if decoder.decode([bytes(sample)])[0] is not None:
             return decoder
         reason = "it decodes no JPEG 2000, so nvJPEG2000 may be missing"

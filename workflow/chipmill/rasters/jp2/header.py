@@ -19,6 +19,7 @@ TILE_PART = struct.Struct(">HHHIBB")  # the SOT segment
 
 _SIGNATURE = b"\x00\x00\x00\x0cjP  \r\n\x87\n"
 _TAIL = 1024
+_MOST_BOX_BYTES = 2**24
 _UNUSUAL = "unusual headers"
 _MOST_PARTS = 4096  # boxes in a file, or segments in a header
 _SIZ = struct.Struct(">H8IH3B")
@@ -49,7 +50,7 @@ class Codestream:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Header:
+class MainHeader:
     """The main header of a codestream with one unsigned component, reversibly coded in one layer.
 
     Its packets are in order of resolution and then of place, without optional coding modes.
@@ -89,7 +90,7 @@ def read_codestream(source: Bytes) -> Codestream:
     return Codestream(segments=found, first_tile=first_tile, end=end)
 
 
-def read_header(codestream: Codestream) -> Header:
+def read_main_header(codestream: Codestream) -> MainHeader:
     """Raises `Unsupported`, which says what the file has, if it is of another kind."""
     found = codestream.segments
     if any(len(found.get(marker, ())) != 1 for marker in (SIZ, COD, QCD)):
@@ -100,7 +101,7 @@ def read_header(codestream: Codestream) -> Header:
         raise Unsupported(_UNUSUAL)
     if len(qcd) != 3 * len(precincts) - 1 or qcd[0] & 31:
         raise Unsupported("quantised coefficients")
-    return Header(
+    return MainHeader(
         rows=rows,
         cols=cols,
         bits=siz[-3] + 1,
@@ -109,6 +110,16 @@ def read_header(codestream: Codestream) -> Header:
         planes=tuple((qcd[0] >> 5) + (step >> 3) - 1 for step in qcd[1:]),
         coding=segment(COD, cod) + segment(QCD, qcd),
     )
+
+
+def read_metadata(source: Bytes) -> None:
+    """Read all that is not pixels: every box, and the headers up to the first tile's data."""
+    cursor = Cursor(source, ahead=0)
+    first, last, _ = _find_codestream(cursor, source.size)
+    for kind, start, end in _boxes(cursor, 0, source.size if first else 0):
+        if kind != b"jp2c":
+            cursor.read(start, min(end - start, _MOST_BOX_BYTES))
+    list(segments(cursor, first + 2, last, until=SOD))
 
 
 def is_cut(source: Bytes, *, read_tail: bool) -> bool:

@@ -14,7 +14,7 @@ from chipmill.rasters.files import Bytes
 from chipmill.rasters.jp2 import geometry, packets
 from chipmill.rasters.jp2 import header as syntax
 from chipmill.rasters.jp2.geometry import Extent
-from chipmill.rasters.jp2.header import TILE_PART, Header
+from chipmill.rasters.jp2.header import TILE_PART, MainHeader
 from chipmill.rasters.ranges import Cursor, Damaged, Unsupported, read_spans
 
 _END = syntax.EOC.to_bytes(2)
@@ -25,7 +25,7 @@ _LARGE = "very large tiles"
 class Tile:
     """The packets of one tile that its wanted cells depend on."""
 
-    header: Header
+    header: MainHeader
     rows: Extent
     cols: Extent
     wanted: Bools
@@ -61,7 +61,7 @@ class Tiles:
             # Either something follows the codestream or its end is lost. Walking it tells which.
             while self._step():
                 pass
-        self._header = header = syntax.read_header(codestream)
+        self._header = header = syntax.read_main_header(codestream)
         if not self._places:
             self._places = syntax.listed_tiles(codestream, header.rows.tiles * header.cols.tiles)
         rows, cols, grid = header.rows, header.cols, raster.grid

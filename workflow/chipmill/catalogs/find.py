@@ -1,0 +1,113 @@
+"""From `--scenes` to a list of products."""
+
+from __future__ import annotations
+
+import glob
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from chipmill.catalogs import names
+from chipmill.catalogs import stac as catalogs
+from chipmill.catalogs.distinct import distinct
+from chipmill.catalogs.items import linked
+from chipmill.catalogs.layouts import Report, described, stack_assets
+from chipmill.catalogs.local import LocalFinder, without_claimed
+from chipmill.catalogs.product import Product
+from chipmill.catalogs.walk import walk
+from chipmill.errors import ChipmillError, InputError, ReadError
+from chipmill.model.scene import File
+
+log = logging.getLogger(__name__)
+
+_MOST_WARNINGS = 20
+_WHAT_TO_GIVE = (
+    "Give SAFE folders or their zips, folders of files named by band (B04.tif, red.tif), "
+    "GeoTIFFs with band descriptions, or STAC documents."
+)
+
+
+def find_products(sources: Sequence[str | Path]) -> list[Product]:
+    """Return the products in folders, files, globs and STAC URLs, sorted by id.
+
+    Each product counts once, however often it is found. What looks like a scene and is passed
+    over is logged. Raises `InputError` for all missing or useless sources together, and
+    `ReadError` if the only fault is a STAC document that cannot be reached.
+    """
+    passed_over: list[str] = []
+    finder = LocalFinder(passed_over.append)
+    products: list[Product] = []
+    failures: list[ChipmillError] = []
+    empty = []
+    for source in sorted({str(source) for source in sources}):
+        try:
+            found = _find(source, finder, passed_over.append)
+        except ChipmillError as error:
+            failures.append(error)
+            continue
+        products += found
+        if not found:
+            empty.append(f"{File(location=source)}: it holds no scene.")
+    _warn([*passed_over, *(empty if products else [])])
+    if failures and all(isinstance(error, ReadError) for error in failures):
+        raise ReadError("\n".join(map(str, failures)))
+    problems = [text for error in failures for text in getattr(error, "problems", [str(error)])]
+    if not products:
+        problems += [f"{text} {_WHAT_TO_GIVE}" for text in empty]
+    if problems:
+        raise InputError(*problems)
+    return sorted(set(distinct(without_claimed(products)).values()), key=lambda x: x.id)
+
+
+def _find(source: str, finder: LocalFinder, report: Report) -> list[Product]:
+    if not source.strip() or "\0" in source:
+        raise InputError(f"--scenes {source!r} is not a path. {_WHAT_TO_GIVE}")
+    if source.startswith("file://"):
+        source = linked(File(location="/"), source).location
+    elif "://" in source:
+        return _find_remote(File(location=source), report)
+    # Links are left unresolved, since their own names say what they are.
+    path = os.path.abspath(os.path.expanduser(source))  # noqa: PTH100, PTH111
+    if os.path.exists(path):  # noqa: PTH110 (it raises nothing on a name too long)
+        return finder.at(Path(path))
+    if not glob.has_magic(source):
+        raise InputError(f"{source}: there is no such file or folder. Check --scenes.")
+    matches = [Path(match).absolute() for match in _matches(os.path.expanduser(source))]  # noqa: PTH111
+    if not matches:
+        raise InputError(f"{source}: no file or folder matches this pattern. Check --scenes.")
+    return finder.among([Path(os.path.normpath(match)) for match in matches])
+
+
+def _matches(pattern: str) -> list[str]:
+    """Expand a glob. `glob`'s own `**` follows links, and would go round a loop of them."""
+    head, stars, rest = pattern.partition("**/") if "**/" in pattern else (pattern, "", "")
+    if not stars or head[-1:] not in ("", "/"):
+        return sorted(glob.glob(pattern))  # noqa: PTH207
+    tops = glob.glob(head) if head else ["."]  # noqa: PTH207
+    folders = [folder for top in tops for folder, _ in walk(Path(top), lambda _: None)]
+    return sorted({x for folder in folders for x in _matches(f"{glob.escape(str(folder))}/{rest}")})
+
+
+def _find_remote(file: File, report: Report) -> list[Product]:
+    path = PurePosixPath(str(file))
+    if not file.location.startswith(("http://", "https://", "s3://")):
+        raise InputError(f"{file}: only http://, https:// and s3:// links can be read.")
+    if str(file).lower().endswith((".zip", ".safe", ".safe/")):
+        raise InputError(
+            f"{file}: a remote product needs its STAC item. Give that, or download it."
+        )
+    if not names.is_raster(path.name):
+        return catalogs.read_stac(file, report, named=True)
+    assets = tuple(stack_assets(file))
+    product = described(path.stem, path.stem)
+    return [replace(product, source=str(file), key=path.stem, assets=assets)] if assets else []
+
+
+def _warn(messages: list[str]) -> None:
+    messages = list(dict.fromkeys(messages))
+    for number, message in enumerate(messages):
+        log.log(logging.WARNING if number < _MOST_WARNINGS else logging.DEBUG, "%s", message)
+    if len(messages) > _MOST_WARNINGS:
+        log.warning("%s more were passed over; --debug lists them.", len(messages) - _MOST_WARNINGS)

@@ -1,0 +1,269 @@
+"""From a product to a scene, reading headers and metadata but no pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path, PurePosixPath
+
+from chipmill.catalogs.headers import RasterHeader, read_header
+from chipmill.catalogs.metadata import Listing, read_manifest
+from chipmill.catalogs.product import SCL, Asset, Product
+from chipmill.catalogs.radiometry import Radiometry, radiometry
+from chipmill.errors import InputError, ReadError
+from chipmill.model.bands import RESOLUTIONS
+from chipmill.model.grid import Grid
+from chipmill.model.scene import Band, File, Scene
+from chipmill.rasters.files import damaged, verify
+
+_OWN_METRES = {**RESOLUTIONS, SCL: 20}
+
+
+@dataclass(slots=True)
+class _Findings:
+    problems: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    misplaced: set[str] = field(default_factory=set)
+    server_failed: bool = False
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Record a failure instead of raising it."""
+        try:
+            yield
+        except InputError as error:
+            self.problems += error.problems
+        except ReadError as error:
+            self.unreadable.append(str(error))
+
+
+def open_scene(product: Product, bands: Sequence[str], *, offset: int | None = None) -> Scene:
+    """Describe the given bands of a product; `offset` overrides what its metadata states.
+
+    Safe from any thread. A product's faults are listed in the scene, and never raised.
+    """
+    found = _Findings(unreadable=[*product.unreadable], warnings=[*product.warnings])
+    listings = _listings(product, found)
+    assets = _choose_bands(product, bands, found)
+    headers = {asset.band: header for asset in assets if (header := _open(asset, listings, found))}
+    meaning = Radiometry()
+    if assets and not found.server_failed:
+        with found.noting():
+            meaning = radiometry(
+                replace(product, metadata=tuple(_listed(x, listings) for x in product.metadata)),
+                assets,
+                tags={band: (header.scale, header.offset) for band, header in headers.items()},
+                override=offset,
+            )
+    metadata = meaning.metadata
+    level_1c = metadata.level_1c if metadata else product.level_1c
+    scl, no_scl_reason = _open_scl(product, level_1c, listings, found)
+    for name in _misplaced(product, headers | ({SCL: scl} if scl else {}), found):
+        headers.pop(name, None)
+        scl = None if name == SCL else scl
+    finest = min(headers.values(), key=_pixel_area, default=scl) or _any_header(product, found)
+    if finest is not None:
+        _check_alignment(finest, [*headers.values(), *([scl] if scl else [])], found)
+    stated_time = metadata.acquired if metadata and not product.is_item else None
+    return Scene(
+        id=product.id,
+        source=product.source,
+        acquired=stated_time or product.acquired,
+        crs=finest.crs if finest else None,
+        grid=finest.raster.grid if finest else None,
+        bands=tuple(_band(name, headers[name], meaning) for name in bands if name in headers),
+        scl=scl.raster if scl else None,
+        offset_source=meaning.source,
+        no_scl_reason=no_scl_reason,
+        problems=tuple(dict.fromkeys(found.problems)),
+        unreadable=tuple(dict.fromkeys(found.unreadable)),
+        warnings=tuple(dict.fromkeys([*found.warnings, *meaning.warnings])),
+    )
+
+
+def _band(name: str, header: RasterHeader, meaning: Radiometry) -> Band:
+    band = Band(name=name, raster=header.raster)
+    if name not in meaning.offsets:
+        return band
+    return replace(band, offset=meaning.offsets[name], quantification=meaning.quantifications[name])
+
+
+def _listings(product: Product, found: _Findings) -> dict[str, Listing]:
+    if product.manifest is not None:
+        try:
+            return read_manifest(product.manifest)
+        except InputError as error:
+            found.problems += error.problems
+        except ReadError as error:
+            found.warnings.append(f"{error} Without it, the product's files are not checked.")
+    return {}
+
+
+def _listed(file: File, listings: dict[str, Listing]) -> File:
+    listing = listings.get(PurePosixPath(str(file)).name)
+    return replace(file, checksum=listing.checksum) if listing else file
+
+
+def _choose_bands(product: Product, bands: Sequence[str], found: _Findings) -> list[Asset]:
+    chosen = {band: _choose(product, band, found) for band in dict.fromkeys(bands)}
+    missing = [band for band, asset in chosen.items() if asset is None]
+    if missing and not product.unreadable:
+        present = [band for band in RESOLUTIONS if any(x.band == band for x in product.assets)]
+        subject = f"item {product.id}" if product.is_item else "it"
+        found.problems.append(
+            f"{product.source}: {subject} has no {', '.join(missing)}, only {', '.join(present)}. "
+            "Add what is missing, or choose other --bands."
+        )
+    return [asset for asset in chosen.values() if asset is not None]
+
+
+def _choose(product: Product, band: str, found: _Findings) -> Asset | None:
+    """Take the band at its own resolution, or else at the finest."""
+    own = _OWN_METRES.get(band)
+    candidates = [asset for asset in product.assets if asset.band == band]
+    if not candidates:
+        return None
+    # A partial download keeps the item's links to the resolutions that were left out.
+    candidates = [asset for asset in candidates if not _is_absent(asset.file)] or candidates
+    candidates.sort(key=lambda x: (x.metres != own, x.metres or 0, x.file.location[-4:] == ".jp2"))
+    best, *others = candidates
+    twins = [other for other in others if other.metres == best.metres]
+    if any(twin.file == best.file for twin in twins):
+        found.problems.append(
+            f"{best.file}: more than one of its bands is described as {band}. Save each date or "
+            "scene as a file of its own."
+        )
+    elif twins and not product.is_item:
+        found.warnings.append(f"{twins[0].file}: passed over, since {best.file} is {band} too.")
+    if best.metres not in (own, None):
+        found.warnings.append(
+            f"{product.source}: {band} is not there at {own} m, so it is taken at {best.metres} m."
+        )
+    return best
+
+
+def _is_absent(file: File) -> bool:
+    if file.remote:
+        return False
+    try:
+        Path(file.location).lstat()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return True
+    except OSError:
+        return False
+    return False
+
+
+def _open(asset: Asset, listings: dict[str, Listing], found: _Findings) -> RasterHeader | None:
+    file = _listed(asset.file, listings)
+    if _is_absent(file):
+        found.problems.append(
+            f"{file}: there is no such file, and it should hold {asset.band}. Restore it, or "
+            "choose other --bands."
+        )
+        return None
+    # Waiting out each file of a dead server in turn would multiply the time-out.
+    if file.remote and found.server_failed:
+        return None
+    with found.noting():
+        try:
+            header = read_header(replace(asset, file=file))
+        except ReadError:
+            found.server_failed |= file.remote
+            raise
+        listing, size = listings.get(PurePosixPath(str(file)).name), header.raster.nbytes
+        if listing and listing.size and size < listing.size:
+            reason = f"it has only {size:,} of the {listing.size:,} bytes in manifest.safe"
+            found.unreadable.append(str(damaged(file, reason)))
+        elif header.cut_off:
+            found.unreadable.append(str(damaged(file, f"it is cut off after {size:,} bytes")))
+        return header
+    return None
+
+
+def _open_scl(
+    product: Product, level_1c: bool, listings: dict[str, Listing], found: _Findings
+) -> tuple[RasterHeader | None, str]:
+    asset = _choose(product, SCL, found)
+    if asset is None and level_1c:
+        return None, "it is a Level-1C product, which has no SCL"
+    if asset is None:
+        return None, "its item has no SCL asset" if product.is_item else "it has no SCL file"
+    if _is_absent(asset.file):
+        return None, f"its SCL file, {asset.file}, is missing"
+    header = _open(asset, listings, found)
+    return header, "" if header else f"its SCL file, {asset.file}, cannot be used"
+
+
+def _misplaced(product: Product, headers: dict[str, RasterHeader], found: _Findings) -> list[str]:
+    """Name the bands whose georeference may be wrong, since their files fail their checksums.
+
+    Checksums are otherwise read only when a scene is cut, which one that has moved away from its
+    points never is. A product's files span the same ground, so only a disagreement costs a read.
+    """
+    files = {name: header.raster.file for name, header in headers.items()}
+    if found.unreadable or not any(file.checksum or file.member for file in files.values()):
+        return []
+    witnesses = list(headers.values())
+    others = (asset for asset in product.assets if str(asset.file) not in map(str, files.values()))
+    for asset in islice(others, len(witnesses) == 1):
+        with _Findings().noting():
+            witnesses.append(read_header(asset))
+    grids = [(header.crs, header.raster.grid) for header in witnesses]
+    if len(grids) > 1 and len({(crs, g.west, g.north, g.east, g.south) for crs, g in grids}) == 1:
+        return []
+    damaged_bands = []
+    for name, file in files.items():
+        try:
+            verify(file)
+        except ReadError as error:
+            found.unreadable.append(str(error))
+            found.misplaced.add(str(file))
+            damaged_bands.append(name)
+    return damaged_bands
+
+
+def _any_header(product: Product, found: _Findings) -> RasterHeader | None:
+    """Locate a scene that cannot be cut, so that only the points on it are affected."""
+    assets = [asset for asset in product.assets if str(asset.file) not in found.misplaced]
+    for asset in [] if found.server_failed else assets[:4]:
+        with _Findings().noting():
+            return read_header(asset)
+        if asset.file.remote:
+            break
+    return None
+
+
+def _pixel_area(header: RasterHeader) -> float:
+    return header.raster.grid.pixel_width * header.raster.grid.pixel_height
+
+
+def _check_alignment(
+    finest: RasterHeader, headers: Sequence[RasterHeader], found: _Findings
+) -> None:
+    first = finest.raster
+    for header in headers:
+        file, grid = header.raster.file, header.raster.grid
+        if header.crs != finest.crs:
+            found.problems.append(
+                f"{file}: its CRS is {header.crs[:60]}, but that of {first.file} is "
+                f"{finest.crs[:60]}. Chips are never warped, so give a scene's files one CRS."
+            )
+        elif (share := _share_covered(first.grid, grid)) == 0:
+            found.problems.append(
+                f"{file}: it does not overlap {first.file}, so they are not of one scene. Keep "
+                "each scene in a folder of its own."
+            )
+        elif share < 0.9:
+            found.warnings.append(
+                f"{file}: it covers only {share:.0%} of {first.file}; the rest counts as no data."
+            )
+
+
+def _share_covered(grid: Grid, by: Grid) -> float:
+    across = max(min(grid.east, by.east) - max(grid.west, by.west), 0)
+    down = max(min(grid.north, by.north) - max(grid.south, by.south), 0)
+    return across / (grid.width * grid.pixel_width) * down / (grid.height * grid.pixel_height)

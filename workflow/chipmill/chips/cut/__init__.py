@@ -1,0 +1,1 @@
+"""One scene's task: decode, count and gather into a part."""

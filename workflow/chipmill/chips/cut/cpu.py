@@ -1,0 +1,96 @@
+"""The CPU's kernels.
+
+Arguments are as `kernels.shared` describes. `in_mask` tells, for each of the 256 SCL values,
+whether it is a mask class.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from chipmill.compiling import kernel
+from chipmill.model.arrays import Array, Bools, Ints
+
+
+@kernel
+def count(block: Array, scl: Array, rows: Ints, cols: Ints, in_mask: Bools, counts: Ints) -> None:
+    """Add the block's pixels under the mask to a histogram."""
+    # Several rows lie on one of the SCL's, and share its list of the columns inside the mask.
+    inside, found, listed = np.empty(len(cols), np.uint32), np.uintp(0), -1
+    for i in range(len(rows)):
+        if rows[i] < 0:
+            continue
+        if rows[i] != listed:
+            classes, found, listed = scl[rows[i]], np.uintp(0), rows[i]
+            for j in range(len(cols)):
+                if cols[j] >= 0:
+                    inside[found] = j
+                    found += np.uintp(in_mask[classes[cols[j]]])
+        pixels = block[i]
+        for k in range(found):
+            counts[pixels[inside[k]]] += 1
+
+
+@kernel
+def gather(
+    block: Array, rows: Ints, cols: Ints, slots: Ints, tops: Ints, lefts: Ints, chips: Array
+) -> None:
+    """Copy into each chip the pixels that this block has for it, and touch no others."""
+    size = chips.shape[1]
+    for k in range(len(slots)):
+        chip, top, left = chips[slots[k]], tops[k], lefts[k]
+        for i in range(max(top, 0), min(top + size, len(rows))):
+            pixels = block[rows[i]]
+            for j in range(max(left, 0), min(left + size, len(cols))):
+                chip[i - top, j - left] = pixels[cols[j]]
+
+
+@kernel
+def mark_mask(scl: Array, rows: Ints, cols: Ints, in_mask: Bools, cell: int, wanted: Bools) -> None:
+    """Mark the block's cells that hold a mask pixel."""
+    for i in range(len(rows)):
+        if rows[i] < 0 or (i % cell and rows[i] == rows[i - 1]):
+            continue
+        classes, marks = scl[rows[i]], wanted[i // cell]
+        for c in range(len(marks)):
+            if marks[c]:
+                continue
+            for j in range(c * cell, min((c + 1) * cell, len(cols))):
+                if cols[j] >= 0 and in_mask[classes[cols[j]]]:
+                    marks[c] = True
+                    break
+
+
+@kernel
+def mark_chips(
+    rows: Ints, cols: Ints, tops: Ints, lefts: Ints, size: int, cell: int, wanted: Bools
+) -> None:
+    """Mark the block's cells that hold a pixel of a chip."""
+    for k in range(len(tops)):
+        first_row, last_row = rows[max(tops[k], 0)], rows[min(tops[k] + size, len(rows)) - 1]
+        first_col, last_col = cols[max(lefts[k], 0)], cols[min(lefts[k] + size, len(cols)) - 1]
+        for i in range(first_row // cell, last_row // cell + 1):
+            for j in range(first_col // cell, last_col // cell + 1):
+                wanted[i, j] = True
+
+
+@kernel
+def tally(
+    scl: Array,
+    rows: Ints,
+    cols: Ints,
+    slots: Ints,
+    tops: Ints,
+    lefts: Ints,
+    size: int,
+    among: Bools,
+    totals: Ints,
+) -> None:
+    """Add to each chip's total its pixels in this block of SCL whose value is `among` some."""
+    for k in range(len(slots)):
+        total = 0
+        for i in range(max(tops[k], 0), min(tops[k] + size, len(rows))):
+            classes = scl[rows[i]]
+            for j in range(max(lefts[k], 0), min(lefts[k] + size, len(cols))):
+                total += among[classes[cols[j]]]
+        totals[slots[k]] += total

@@ -1,0 +1,100 @@
+"""A scene's classification layer, decoded only where it is asked about."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+
+from chipmill.chips.cut import cpu
+from chipmill.chips.cut.pieces import Chips, needed_pieces
+from chipmill.model.arrays import Array, Bools, Ints
+from chipmill.model.grid import Window
+from chipmill.rasters.blocks import BlockReader, Request, batched, block_shape, read_together
+from chipmill.runtime.threads import in_threads
+from chipmill.runtime.worker import Monitor
+
+# Blocks are decoded and kept in runs, of which a Sentinel-2 tile has one.
+_RUN_PIXELS = 2**26
+_RUNS_KEPT = 3
+
+
+class Scl:
+    """Can be sliced like an array, whatever the raster's size. It is for one thread."""
+
+    def __init__(self, reader: BlockReader, monitor: Monitor) -> None:
+        self._reader, self._monitor = reader, monitor
+        self.grid = reader.raster.grid
+        self._height, self._width = block_shape(reader.raster)
+        self._across = -(-self.grid.width // self._width)
+        self._run = max(1, _RUN_PIXELS // (self._height * self._width))
+        self._runs: dict[int, list[Array]] = {}  # the latest used comes last
+
+    def __getitem__(self, place: tuple[slice, slice]) -> Array:
+        rows, cols = place
+        pixels = np.empty((rows.stop - rows.start, cols.stop - cols.start), np.uint8)
+        used = set()
+        for (row, to_rows, from_rows), (col, to_cols, from_cols) in product(
+            _shares(rows, self._height), _shares(cols, self._width)
+        ):
+            run, number = divmod(row * self._across + col, self._run)
+            self._runs[run] = self._runs.pop(run, []) or self._read_run(run)
+            pixels[to_rows, to_cols] = self._runs[run][number][from_rows, from_cols]
+            used.add(run)
+        for run in list(self._runs)[: -max(_RUNS_KEPT, len(used))]:
+            del self._runs[run]
+        return pixels
+
+    def tally(self, chips: Chips, tables: Sequence[Bools]) -> Ints:
+        """Count, for each table of classes, how many of each chip's pixels it marks."""
+        totals = np.zeros((len(tables), len(chips.rows)), np.int32)
+        pieces = list(needed_pieces(self._reader.raster, chips, None))
+        kept = [self._kept(piece.window) for piece in pieces]
+        fresh = self._read(
+            [
+                self._reader.request(piece.window, piece.wanted)
+                for piece, block in zip(pieces, kept, strict=True)
+                if block is None
+            ]
+        )
+        for piece, block in zip(pieces, kept, strict=True):
+            block = next(fresh) if block is None else block
+            for among, total in zip(tables, totals, strict=True):
+                if v := piece.chips:
+                    cpu.tally(
+                        block, v.rows, v.cols, v.slots, v.tops, v.lefts, chips.size, among, total
+                    )
+        return totals
+
+    def _kept(self, window: Window) -> Array | None:
+        number = window.row // self._height * self._across + window.col // self._width
+        run = self._runs.get(number // self._run)
+        return run[number % self._run] if run else None
+
+    def _read_run(self, run: int) -> list[Array]:
+        count = self._across * -(-self.grid.height // self._height)
+        numbers = range(run * self._run, min((run + 1) * self._run, count))
+        shape = self._height, self._width
+        windows = (self.grid.block(*divmod(number, self._across), shape) for number in numbers)
+        return list(self._read([self._reader.request(window) for window in windows]))
+
+    def _read(self, requests: list[Request]) -> Iterator[Array]:
+        def read(batch: list[Request]) -> list[Array]:
+            with self._monitor.stage("decode"):
+                return [_narrowed(block) for (block,) in read_together(batch)]
+
+        return (block for blocks in in_threads(read, batched(requests)) for block in blocks)
+
+
+def _narrowed(block: Array) -> Array:
+    # A 16-bit file's large values must not wrap into real classes.
+    return block if block.dtype == np.uint8 else np.minimum(block, 255).astype(np.uint8)
+
+
+def _shares(span: slice, size: int) -> Iterator[tuple[int, slice, slice]]:
+    """Yield each block along an axis that a span touches, and their overlap within each."""
+    for block in range(span.start // size, -(-span.stop // size)):
+        edge = block * size
+        start, stop = max(span.start, edge), min(span.stop, edge + size)
+        yield block, slice(start - span.start, stop - span.start), slice(start - edge, stop - edge)

@@ -1,0 +1,108 @@
+"""Streaming a scene's blocks through the CPU's kernels."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from chipmill.chips.cut import cpu
+from chipmill.chips.cut.overlaps import BINS, ChipView
+from chipmill.chips.cut.pieces import Chips, Mask, Piece, needed_pieces
+from chipmill.chips.parts import ChipSink
+from chipmill.model.arrays import Array, Ints
+from chipmill.model.scene import Decoder, Raster
+from chipmill.rasters.blocks import BlockReader, Request, batched, block_shape, read_together
+from chipmill.runtime import worker
+from chipmill.runtime.threads import in_threads
+
+# How much of a part one step may touch before its pages are handed back.
+_STEP_BYTES = 2**24
+
+
+@dataclass(frozen=True, slots=True)
+class Item(Request):
+    """One block of one file. Its bands are read together, as they may be compressed together."""
+
+    bands: list[int]
+    piece: Piece
+    progress: float  # of the whole sweep
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sweep:
+    """One pass over some bands, which counts the mask's pixels and fills the sink's chips."""
+
+    rasters: Sequence[Raster]
+    chips: Chips | None = None
+    mask: Mask | None = None
+    sink: ChipSink | None = None
+    decoder: Decoder = "auto"
+
+    @contextmanager
+    def items(self) -> Iterator[Iterator[Item]]:
+        """Open the files, and give their needed blocks as they are found, ground by ground."""
+        files: dict[Raster, list[int]] = defaultdict(list)
+        for band, raster in enumerate(self.rasters):
+            files[replace(raster, index=1)].append(band)
+        alike = defaultdict(list)
+        with ExitStack() as stack:
+            for file, bands in files.items():
+                reader = stack.enter_context(BlockReader(file, self.decoder))
+                alike[file.grid, block_shape(file)].append((reader, bands))
+            yield self._items(list(alike.values()))
+
+    def _items(self, groups: list[list[tuple[BlockReader, list[int]]]]) -> Iterator[Item]:
+        done, total = 0, sum(reader.raster.grid.area for group in groups for reader, _ in group)
+        for group in groups:
+            raster = group[0][0].raster
+            for piece in needed_pieces(raster, self.chips, self.mask):
+                window = piece.window
+                passed = window.row * raster.grid.width + window.height * window.col
+                progress = (done + passed * len(group)) / total
+                for reader, bands in group:
+                    indexes = [self.rasters[band].index for band in bands]
+                    yield Item(reader, window, indexes, piece.wanted, bands, piece, progress)
+            done += raster.grid.area * len(group)
+
+
+def bounded_steps(view: ChipView, size: int) -> Iterator[ChipView]:
+    """Divide a block's chips so that memory stays flat however densely they lie."""
+    step = max(1, _STEP_BYTES // (size * size * 2))
+    return (view.some(start, start + step) for start in range(0, len(view.slots), step))
+
+
+def sweep_on_cpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
+    """Decode each needed block once, and return the masked histograms as (band, value)."""
+    mask, sink, shape = sweep.mask, sweep.sink, (len(sweep.rasters), BINS)
+    by_thread: dict[int, Ints] = defaultdict(lambda: np.zeros(shape, np.int64))
+
+    def process(batch: list[Item]) -> float:
+        with closing(read_together(batch)) as decoded:
+            for item in batch:
+                with monitor.stage("decode"):
+                    blocks = next(decoded)
+                for band, block in zip(item.bands, blocks, strict=True):
+                    use(band, item.piece, block.astype(np.uint16, copy=False))
+        return batch[-1].progress
+
+    def use(band: int, piece: Piece, block: Array) -> None:
+        if mask and (under := piece.mask):
+            with monitor.stage("histogram"):
+                counts = by_thread[threading.get_ident()][band]
+                cpu.count(block, under.scl, under.rows, under.cols, mask.classes, counts)
+        if sink and piece.chips:
+            with monitor.stage("gather"):
+                chips = sink.chips[band]
+                for v in bounded_steps(piece.chips, chips.shape[1]):
+                    cpu.gather(block, v.rows, v.cols, v.slots, v.tops, v.lefts, chips)
+                    sink.release()
+
+    with sweep.items() as items, closing(in_threads(process, batched(items))) as results:
+        for progress in results:
+            monitor.progress(progress)
+    return sum(by_thread.values(), np.zeros(shape, np.int64))

@@ -1,0 +1,1 @@
+"""One shard's task: parts, scaled and in SEQ order."""

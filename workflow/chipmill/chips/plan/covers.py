@@ -1,0 +1,257 @@
+"""The plan: which scenes could serve each point, with all that can be checked before work."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from chipmill.chips.plan.locate import PointIndex, describe_transformation, project
+from chipmill.chips.plan.offers import Offers
+from chipmill.errors import InputError
+from chipmill.model.arrays import Bools, Floats, Ints
+from chipmill.model.recipe import Recipe
+from chipmill.model.samples import Samples
+from chipmill.model.scene import Scene
+from chipmill.model.schema import Schema
+
+log = logging.getLogger(__name__)
+
+MAX_SCENES = 100_000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Cover:
+    """The table rows that a scene could serve, and where on it their chips would start."""
+
+    points: Ints
+    rows: Ints
+    cols: Ints
+
+    def only(self, keep: Bools) -> Cover:
+        return Cover(points=self.points[keep], rows=self.rows[keep], cols=self.cols[keep])
+
+
+_NOTHING = Cover(
+    points=np.zeros(0, np.int32), rows=np.zeros(0, np.int32), cols=np.zeros(0, np.int32)
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    samples: Samples
+    recipe: Recipe
+    scenes: tuple[Scene, ...]  # those under some point or too damaged to tell, sorted by id
+    covers: tuple[Cover, ...]  # for each scene
+    candidates: Ints  # for each table row, the number of scenes under it
+    transformations: tuple[dict[str, Any], ...]
+    schema: Schema
+
+
+def make_plan(
+    points: Samples,
+    index: PointIndex | None,
+    found: Offers,
+    recipe: Recipe,
+    *,
+    skip_unreadable: bool = False,
+    allow_mixed_pixel_sizes: bool = False,
+) -> Plan:
+    """Raise InputError with every problem at once. No pixel is read."""
+    covers = _covers(points, index, found, recipe)
+    listed = [
+        (_with_needs(scene, recipe), covers.get(scene.id, _NOTHING)) for scene in found.scenes
+    ]
+    served = _count([cover for scene, cover in listed if not scene.problems], points)
+    kept, problems = [], []
+    for scene, cover in listed:
+        needed = not served[cover.points].all() or (scene.grid is None and not served.any())
+        if scene.problems and needed and skip_unreadable and served.any():
+            lost = replace(scene, problems=(), unreadable=scene.problems + scene.unreadable)
+            kept.append((lost, cover.only(served[cover.points] == 0)))
+        elif scene.problems and needed:
+            problems += _with_lines(scene.problems, cover, points)
+        elif scene.problems and (len(cover.points) or scene.grid is None):
+            log.warning("%s is passed over: %s", scene.id, " ".join(scene.problems))
+        elif len(cover.points) or (scene.unreadable and scene.grid is None):
+            kept.append((scene, cover))
+    scenes, its_covers = tuple(scene for scene, _ in kept), tuple(cover for _, cover in kept)
+    if not allow_mixed_pixel_sizes:
+        problems += _mixed_pixel_sizes(scenes)
+    if len(scenes) > MAX_SCENES:
+        problems.append(
+            f"{len(scenes):,} scenes are over the limit of {MAX_SCENES:,}. Use --dates."
+        )
+    if not problems and not kept:
+        problems.append(_nothing_covered(points, found, recipe))
+    if problems:
+        raise InputError(*problems, *(fault for scene in scenes for fault in scene.unreadable))
+    whole = len(kept) == sum(not scene.problems and bool(len(c.points)) for scene, c in listed)
+    return Plan(
+        samples=points,
+        recipe=recipe,
+        scenes=scenes,
+        covers=its_covers,
+        candidates=served if whole else _count(its_covers, points),
+        transformations=tuple(_transformations(points, scenes, its_covers)),
+        schema=Schema.plan(int(points.seq.max()) + 1, (recipe.output,)),
+    )
+
+
+def _count(covers: Sequence[Cover], points: Samples) -> Ints:
+    counts = np.zeros(len(points.seq), np.int32)
+    # Scenes of one tile share their cover.
+    shared: dict[int, list[Cover]] = {}
+    for cover in covers:
+        shared.setdefault(id(cover), []).append(cover)
+    for same in shared.values():
+        counts[same[0].points] += len(same)
+    return counts
+
+
+def _covers(
+    points: Samples, index: PointIndex | None, found: Offers, recipe: Recipe
+) -> dict[str, Cover]:
+    covers = {}
+    if index is not None:
+        places = {
+            scene.id: (scene.crs, scene.grid)
+            for scene in found.scenes
+            if scene.id in found.offered and scene.crs and scene.grid
+        }
+        by_place = {}
+        for place, located in index.locate(list(places.values())).items():
+            rows, cols = recipe.origins(place[1], located.x, located.y)
+            by_place[place] = Cover(points=located.points, rows=rows, cols=cols)
+        covers = {name: by_place[place] for name, place in places.items() if place in by_place}
+    for scene, its_points in _named_points(points, found):
+        named, free = (
+            _named_cover(points, its_points, scene, recipe),
+            covers.get(scene.id, _NOTHING),
+        )
+        covers[scene.id] = Cover(
+            points=np.concatenate((free.points, named.points)),
+            rows=np.concatenate((free.rows, named.rows)),
+            cols=np.concatenate((free.cols, named.cols)),
+        )
+    return covers
+
+
+def _named_points(points: Samples, found: Offers) -> Iterator[tuple[Scene, Ints]]:
+    """Yield each scene that the tile column names, with its rows that have a position."""
+    if points.tile is None:
+        return
+    numbers = {scene.id: number for number, scene in enumerate(found.scenes)}
+    # The last entry serves the -1 of an empty cell.
+    lookup = [-1 if name is None else numbers[name] for name in (*found.named, None)]
+    scene_of = np.array(lookup, np.min_scalar_type(-1 - len(numbers)))[points.tile]
+    scene_of[np.isnan(points.x)] = -1
+    order = np.argsort(scene_of, kind="stable").astype(np.int32)
+    edges = np.searchsorted(scene_of[order], np.arange(len(numbers) + 1))
+    for scene, start, stop in zip(found.scenes, edges, edges[1:], strict=False):
+        if start < stop:
+            yield scene, order[start:stop]
+
+
+def _named_cover(points: Samples, which: Ints, scene: Scene, recipe: Recipe) -> Cover:
+    """A named tile serves any chip that touches it, wherever the point itself lies."""
+    if scene.grid is None or scene.crs is None:
+        return Cover(points=which, rows=np.zeros_like(which), cols=np.zeros_like(which))
+    x, y = points.x[which], points.y[which]
+    project(points.crs or scene.crs, scene.crs, x, y)
+    rows, cols = recipe.origins(scene.grid, x, y)
+    touching = (rows > -recipe.size) & (rows < scene.grid.height)
+    touching &= (cols > -recipe.size) & (cols < scene.grid.width)
+    return Cover(points=which, rows=rows, cols=cols).only(touching)
+
+
+def _with_needs(scene: Scene, recipe: Recipe) -> Scene:
+    """Add the problem of a scaling that needs an SCL that the scene lacks."""
+    if not recipe.layer.needs_histogram or scene.scl or scene.unreadable or not scene.bands:
+        return scene
+    problem = (
+        f"{scene.source}: --scale percentile needs the scene classification (SCL), but "
+        f"{scene.no_scl_reason or 'it has none'}. Use --scale reflectance, fixed or raw."
+    )
+    return replace(scene, problems=(*scene.problems, problem))
+
+
+def _with_lines(problems: Sequence[str], cover: Cover, points: Samples) -> list[str]:
+    if not len(cover.points):
+        return list(problems)
+    line = f"{points.source}, {points.line_word} {points.lines[cover.points].min():,}"
+    more = f" and {len(cover.points) - 1:,} more" if len(cover.points) > 1 else ""
+    return [f"{line}{more}: {problem}" for problem in problems]
+
+
+def _mixed_pixel_sizes(scenes: Sequence[Scene]) -> list[str]:
+    sizes = [
+        (s.id, s.grid.pixel_width, s.grid.pixel_height)
+        for s in scenes
+        if s.grid and not s.unreadable
+    ]
+    for other in sizes[1:]:
+        if not all(
+            math.isclose(a, b, rel_tol=1e-6) for a, b in zip(sizes[0][1:], other[1:], strict=True)
+        ):
+            both = " and ".join(f"{name} has {w:g} × {h:g}" for name, w, h in (sizes[0], other))
+            return [
+                f"The scenes' pixel sizes differ ({both}), so their chips would span different "
+                "ground. Leave some out, or set `allow_mixed_pixel_sizes: true` in a config."
+            ]
+    return []
+
+
+def _nothing_covered(points: Samples, found: Offers, recipe: Recipe) -> str:
+    crs = points.crs if points.crs and len(points.crs) < 40 else "each tile's CRS"
+    message = (
+        f"{points.source}: no point lies on any scene. {points.x_name} runs {_span(points.x)} and "
+        f"{points.y_name} {_span(points.y)}, taken in {crs}. "
+    )
+    swapped = replace(points, x=points.y, y=points.x)
+    index = None
+    if points.crs is not None:
+        index = PointIndex(swapped.x, swapped.y, points.crs, ~np.isnan(swapped.x))
+    if any(len(cover.points) for cover in _covers(swapped, index, found, recipe).values()):
+        return message + (
+            f"With x and y swapped some do: pass --x {points.y_name} --y {points.x_name}."
+        )
+    for scene in found.scenes:
+        if grid := scene.grid:
+            message += (
+                f"{scene.id} spans x {grid.west:.9g} to {grid.east:.9g} and y {grid.south:.9g} to "
+                f"{grid.north:.9g} in {scene.crs if scene.epsg else 'its own CRS'}. "
+            )
+            break
+    return message + "Check --crs, --scenes and --dates."
+
+
+def _span(values: Floats) -> str:
+    return f"from {np.nanmin(values):.9g} to {np.nanmax(values):.9g}"
+
+
+def _transformations(
+    points: Samples, scenes: Sequence[Scene], covers: Sequence[Cover]
+) -> Iterator[dict[str, Any]]:
+    if points.crs is None:
+        return
+    samples: dict[str, list[int]] = {}
+    for scene, cover in zip(scenes, covers, strict=True):
+        if scene.crs not in (None, points.crs) and len(cover.points):
+            samples.setdefault(str(scene.crs), []).append(int(cover.points[0]))
+    warned = False
+    for crs, which in sorted(samples.items()):
+        found = describe_transformation(points.crs, crs, points.x[which], points.y[which])
+        yield found
+        accuracy = found["accuracy_metres"]
+        if not warned and (found["missing_grids"] or accuracy is None):
+            warned = True
+            how = "by an unknown amount" if accuracy is None else f"by about {accuracy:g} m"
+            remedy = "Give longitude and latitude in WGS 84 instead"
+            if grids := ", ".join(found["missing_grids"]):
+                remedy = f"PROJ lacks the better grid {grids}; `pyproj sync --file NAME` gets it"
+            log.warning("Converting the points' datum may move them %s. %s.", how, remedy)

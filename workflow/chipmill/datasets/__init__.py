@@ -1,0 +1,1 @@
+"""Other image datasets into the store, and the store into other formats."""

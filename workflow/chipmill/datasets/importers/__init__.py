@@ -1,0 +1,1 @@
+"""Image datasets of known layouts, into a store."""

@@ -1,1 +1,0 @@
-"""Stores become other formats."""

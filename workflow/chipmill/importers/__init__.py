@@ -1,1 +1,0 @@
-"""Other datasets become stores."""

@@ -1,1 +1,0 @@
-"""The loops over pixels, for the CPU and for CUDA."""

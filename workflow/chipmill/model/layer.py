@@ -1,0 +1,39 @@
+"""What fills one field of a store."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Scale = Literal["percentile", "fixed", "reflectance", "raw"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Layer:
+    """The names are those of the config. Mappings have an entry for each band.
+
+    A setting's default must mean what was done before the setting existed, since a store that does
+    not record it is taken to have that value.
+    """
+
+    name: str = "tensors"
+    bands: tuple[str, ...] = ()
+    scale: Scale = "percentile"
+    percentile: float = 99.5
+    factor: dict[str, float] = field(default_factory=dict)
+    fixed_thresholds: dict[str, float] = field(default_factory=dict)
+    clip: bool = False
+    mask_classes: tuple[int, ...] = (4,)
+    thresholds: Literal["scene", "global"] = "scene"
+    offset: int | None = None  # None takes each scene's own
+    dtype: str = "float32"
+    compat: Literal["notebook"] | None = None
+    dates: tuple[str | None, str | None] = (None, None)  # ISO dates, both included
+
+    @property
+    def needs_histogram(self) -> bool:
+        return self.scale == "percentile"
+
+    @property
+    def pools_thresholds(self) -> bool:
+        return self.needs_histogram and self.thresholds == "global"

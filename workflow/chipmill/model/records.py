@@ -1,0 +1,73 @@
+"""What a store of chips records of each scene."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from chipmill.model.grid import Grid
+from chipmill.model.scene import Scene
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CoarseHistogram:
+    """Each band's masked pixels, from 0 up in even steps. The end bins take what lies beyond."""
+
+    step: int
+    counts: Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SceneRecord:
+    """One entry of the root attribute `scenes`. Sequences have a value for each band."""
+
+    id: str = ""
+    source: str = ""
+    acquired: str | None = None  # ISO 8601
+    crs: str | None = None
+    grid: Grid | None = None
+    offsets: Sequence[int] = ()
+    offset_source: str = ""
+    quantification: Sequence[float] = ()
+    thresholds: Sequence[float] | None = None
+    fallback: str | None = None  # why the thresholds are the fixed ones
+    mask_pixels: Sequence[int] | None = None
+    histogram: CoarseHistogram | None = None
+    error: str | None = None
+    rows: int = 0
+
+    @classmethod
+    def of(cls, scene: Scene) -> SceneRecord:
+        """Describe a scene before any of its pixels is known."""
+        return cls(
+            id=scene.id,
+            source=scene.source,
+            acquired=scene.acquired.isoformat() if scene.acquired else None,
+            crs=scene.crs,
+            grid=scene.grid,
+            offsets=[band.offset for band in scene.bands],
+            offset_source=scene.offset_source,
+            quantification=[band.quantification for band in scene.bands],
+        )
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> SceneRecord:
+        values = {each.name: saved[each.name] for each in fields(cls) if each.name in saved}
+        for name, kind in ("grid", Grid), ("histogram", CoarseHistogram):
+            if values.get(name):
+                values[name] = kind(**values[name])
+        return cls(**values)
+
+    @property
+    def gave_pixels(self) -> bool:
+        return bool(self.rows and not self.error)
+
+
+def scene_records(attributes: Mapping[str, Any]) -> list[SceneRecord]:
+    """Read them from a store's root attributes. An imported store has none."""
+    return [SceneRecord.from_json(saved) for saved in attributes.get("scenes", [])]
+
+
+def scene_record(attributes: Mapping[str, Any], number: int) -> SceneRecord:
+    return SceneRecord.from_json(attributes["scenes"][number])

@@ -1,0 +1,38 @@
+"""A table of points, read and checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from chipmill.model.arrays import Floats, Ints
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Samples:
+    """Every array has one entry for each of the table's data rows, in the table's order."""
+
+    source: str  # the table's name in messages
+    folder: Path  # what relative tile names are relative to
+    x: Floats  # float64, easting or longitude; NaN in both where there is no usable position
+    y: Floats
+    x_name: str
+    y_name: str
+    crs: str | None  # None if each point is in the CRS of its own tile
+    seq: Ints  # int64
+    lines: Ints  # the line, sheet row or feature number that a person would look for
+    line_word: str = "line"
+    tile: Ints | None  # an index into `tile_names`, or -1 for an empty cell
+    tile_names: tuple[str, ...] = ()
+    columns: pa.Table  # all of the user's columns, as typed
+    problems: tuple[str, ...] = ()  # bad input that still let the table be read
+
+    @property
+    def has_positions(self) -> bool:
+        return not np.isnan(self.x).all()

@@ -1,0 +1,197 @@
+"""Where a TIFF's tiles or strips are, and inflating them in half the time that GDAL takes."""
+
+from __future__ import annotations
+
+import io
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chipmill.errors import ReadError
+from chipmill.model.arrays import Array, Bools, Ints
+from chipmill.model.grid import Window
+from chipmill.model.scene import Raster
+from chipmill.rasters.files import Bytes
+from chipmill.rasters.ranges import Damaged, Unsupported, read_spans
+
+_NONE, _DEFLATE = 1, (8, 32946)
+_MOST_SAMPLES = 64
+
+_reading = threading.local()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TiffIndex:
+    """The tiles or strips of an image."""
+
+    height: int
+    width: int
+    offsets: Ints  # by plane, row and column
+    sizes: Ints  # 0 for a piece that a sparse file leaves out
+    compressed: bool
+    inflatable: bool  # whether `inflate` can decode them
+    dtype: np.dtype[np.unsignedinteger]
+    samples: int  # interleaved in a piece
+    differenced: bool
+
+    def spans(self, rows: Sequence[int], cols: Sequence[int], bands: Sequence[int]) -> Ints:
+        """Return the start and end of each piece that holds some of a rectangle of pixels."""
+        planes = list(bands) if len(self.offsets) > 1 else [0]
+        down = slice(rows[0] // self.height, -(-rows[1] // self.height))
+        across = slice(cols[0] // self.width, -(-cols[1] // self.width))
+        starts, sizes = self.offsets[planes, down, across], self.sizes[planes, down, across]
+        return np.stack([starts, starts + sizes], axis=-1).reshape(-1, 2)
+
+
+def read_tags(source: Bytes) -> Any:
+    """Return tifffile's page of the first image, with the values of all its tags read."""
+    import tifffile
+
+    # What is wrong with a file is for GDAL or for us to say.
+    tifffile.logger().addFilter(_is_not_ours)
+    _reading.tags = True
+    try:
+        with tifffile.TiffFile(io.BufferedReader(_Stream(source), 4096)) as file:
+            page = file.pages.first
+            for tag in page.tags:
+                tag.value  # noqa: B018 (it is loaded on first use)
+    except ReadError:
+        raise
+    except Exception as error:  # a damaged directory raises nearly any kind
+        raise Unsupported from error
+    finally:
+        _reading.tags = False
+    return page
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return not getattr(_reading, "tags", False)
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, source: Bytes) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._source.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        length = max(0, min(len(buffer), self._source.size - self._position))
+        buffer[:length] = self._source.read(self._position, length) if length else b""
+        self._position += length
+        return length
+
+
+def index_pieces(source: Bytes, raster: Raster) -> TiffIndex:
+    """Raises `Damaged` if a piece lies past the file's end."""
+    page, grid = read_tags(source), raster.grid
+    sizes_stated = page.tilelength, page.tilewidth, page.rowsperstrip, page.samplesperpixel
+    if (page.imagelength, page.imagewidth) != (grid.height, grid.width) or not all(
+        isinstance(size, int) for size in sizes_stated
+    ):
+        raise Unsupported
+    height, width = (
+        page.tilelength or min(page.rowsperstrip, grid.height),
+        page.tilewidth or grid.width,
+    )
+    samples, apart = page.samplesperpixel, page.planarconfig == 2
+    if height < 1 or width < 1 or not raster.index <= samples <= _MOST_SAMPLES:
+        raise Unsupported
+    shape = samples if apart else 1, -(-grid.height // height), -(-grid.width // width)
+    try:
+        # No file is this long, and sums of such numbers cannot wrap.
+        both = np.array([page.dataoffsets, page.databytecounts], np.uint64).clip(max=2**60)
+        offsets, sizes = both.astype(np.int64).reshape(2, *shape)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise Unsupported from error
+    dtype = np.dtype(raster.dtype).newbyteorder(page.parent.byteorder)
+    if page.compression == _NONE:
+        # GDAL forgives wrong sizes here, and reads a piece's worth whatever they say.
+        most = height * width * (1 if apart else samples) * dtype.itemsize
+        sizes = np.where(offsets > 0, min(most, source.size), 0)
+    elif (end := int((offsets + sizes).max())) > source.size:
+        raise Damaged(f"it is cut off before byte {end:,}")
+    return TiffIndex(
+        height=height,
+        width=width,
+        offsets=offsets,
+        sizes=sizes,
+        compressed=page.compression != _NONE,
+        inflatable=page.compression in _DEFLATE
+        and (height, width) == (raster.block_height, raster.block_width)
+        and page.bitspersample == 8 * dtype.itemsize
+        and page.photometric in range(4)
+        and page.fillorder == 1
+        and page.predictor in (1, 2),
+        dtype=dtype,
+        samples=1 if apart else samples,
+        differenced=page.predictor == 2,
+    )
+
+
+def inflate(
+    source: Bytes, pieces: TiffIndex, window: Window, needed: Bools, bands: Sequence[int]
+) -> list[Array]:
+    """Decode bands, numbered from 0, in a window that starts at a piece's corner.
+
+    `needed` says which of the window's pieces. Each is inflated once for all the bands it holds.
+    """
+    if pieces.samples > 1:
+        return _inflate_plane(source, pieces, window, needed, 0, bands)
+    return [_inflate_plane(source, pieces, window, needed, band, [0])[0] for band in bands]
+
+
+def _inflate_plane(
+    source: Bytes,
+    pieces: TiffIndex,
+    window: Window,
+    needed: Bools,
+    plane: int,
+    samples: Sequence[int],
+) -> list[Array]:
+    top, left = window.row // pieces.height, window.col // pieces.width
+    inside = plane, slice(top, top + needed.shape[0]), slice(left, left + needed.shape[1])
+    offsets, sizes = pieces.offsets[inside], pieces.sizes[inside]
+    needed = needed & (sizes > 0)
+    spans = np.column_stack([offsets[needed], offsets[needed] + sizes[needed]]).tolist()
+    fetched = read_spans(source, spans)
+    if spans and needed.size == 1 and window.width == pieces.width:
+        return _inflate_piece(next(fetched), pieces, window.height, samples)
+    pixels = np.zeros((len(samples), window.height, window.width), pieces.dtype.newbyteorder("="))
+    for (i, j), data in zip(np.argwhere(needed).tolist(), fetched, strict=True):
+        top, left = i * pieces.height, j * pieces.width
+        places = pixels[:, top : top + pieces.height, left : left + pieces.width]
+        bands = _inflate_piece(data, pieces, places.shape[1], samples)
+        for place, band in zip(places, bands, strict=True):
+            place[:] = band[:, : place.shape[1]]
+    return list(pixels)
+
+
+def _inflate_piece(
+    data: bytes, pieces: TiffIndex, rows: int, samples: Sequence[int]
+) -> list[Array]:
+    import imagecodecs
+
+    piece = np.empty((pieces.height, pieces.width, pieces.samples), pieces.dtype)
+    try:
+        length = len(imagecodecs.deflate_decode(data, out=piece.reshape(-1).view(np.uint8).data))
+    except imagecodecs.DeflateError:
+        raise Damaged("a block of pixels fails its checksum or does not inflate") from None
+    if length < piece[:rows].nbytes:
+        raise Damaged("a block of pixels is cut short")
+    native = pieces.dtype.newbyteorder("=")
+    bands = [np.ascontiguousarray(piece[:rows, :, sample], native) for sample in samples]
+    for band in bands if pieces.differenced else ():
+        imagecodecs.delta_decode(band, axis=-1, out=band)
+    return bands

@@ -1,0 +1,166 @@
+"""Read a table of points, and check it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from chipmill.errors import InputError
+from chipmill.model.arrays import Bools, Floats, Ints
+from chipmill.model.arrow import to_numpy
+from chipmill.model.samples import Samples
+from chipmill.samples import positions
+from chipmill.samples.columns import TILE_COLUMN, is_point_header, named_column
+from chipmill.samples.positions import Coordinates
+from chipmill.samples.tables import Table, read_seq, read_table
+from chipmill.samples.tables.cells import plain
+from chipmill.samples.tables.numbers import Numbers
+
+log = logging.getLogger(__name__)
+
+_UNIT = re.compile(
+    r"[(\[]?(°.?|(decimal )?deg[a-z_ ]*|dd|m|met(re|er)s?|ft|feet|units?)[)\]]?", re.IGNORECASE
+)
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|totale|totaal):?", re.IGNORECASE)
+
+
+def read_points(
+    source: str | os.PathLike[str] | Any,
+    *,
+    x: str | None = None,
+    y: str | None = None,
+    crs: str | None = None,
+    tile_column: str | None = None,
+    sheet: str | None = None,
+    gpu: bool = False,
+) -> Samples:
+    """Read a file, DataFrame or GeoDataFrame. `x` is east and `y` north, in any CRS.
+
+    Faults that still leave a table of points are returned in `problems`. Otherwise InputError
+    holds all that was found.
+    """
+    if (x is None) != (y is None):
+        raise InputError("--x and --y go together. Give both, or neither.")
+    table = read_table(source, sheet=sheet, gpu=gpu, is_header=partial(is_point_header, x=x, y=y))
+    _require_rows(table)
+    tiled = tile_column is not None or bool(table.named(TILE_COLUMN))
+    fatal: list[str] = []
+    try:
+        given = None if crs is None else positions.parse_crs(crs, "--crs")
+        layout = positions.find_coordinates(table, x, y, given, tiled)
+        table, east, north = _coordinates(table, layout)
+        positions.check_crs(table, layout, east, north, tiled)
+    except InputError as error:
+        fatal += error.problems
+    with ThreadPoolExecutor(1) as pool:
+        tiles = pool.submit(_tiles, table, tile_column) if tiled else None
+        seq, problems = read_seq(table)
+        try:
+            tile_name, tile, tile_names = tiles.result() if tiles else (None, None, ())
+        except InputError as error:
+            fatal += error.problems
+    if fatal:
+        raise InputError(*fatal, *problems)
+    problems += tuple(positions.blank_impossible(table, layout, east, north))
+    _announce(table, layout, tile_name)
+    is_path = isinstance(source, str | os.PathLike)
+    return Samples(
+        source=table.source,
+        folder=Path(os.path.expanduser(source)).absolute().parent if is_path else Path.cwd(),  # noqa: PTH111
+        x=east,
+        y=north,
+        x_name=layout.pair.x,
+        y_name=layout.pair.y,
+        crs=layout.crs,
+        seq=seq,
+        lines=table.lines,
+        line_word=table.line_word,
+        tile=tile,
+        tile_names=tile_names,
+        columns=table.columns,
+        problems=problems,
+    )
+
+
+def _require_rows(table: Table) -> None:
+    if not len(table):
+        raise InputError(f"{table.source} has no data rows. It needs a header and a row per point.")
+
+
+def _coordinates(table: Table, layout: Coordinates) -> tuple[Table, Floats, Floats]:
+    """Read both coordinates, from the table less any row of units or totals."""
+    east, north = positions.read_coordinates(table, layout)
+    names = layout.pair.x, layout.pair.y
+    data = _data_rows(table, names, (east, north))
+    for name, numbers in zip(names, (east, north), strict=True):
+        if len(rows := np.flatnonzero(numbers.unreadable & data)):
+            log.warning(
+                "%s: %s is not a coordinate (%r), so the row has no position.",
+                table.where(rows),
+                name,
+                table.cell(name, rows[0]),
+            )
+    if data.all():
+        return table, east.values, north.values
+    _require_rows(table := table.keep(data))
+    return table, east.values[data], north.values[data]
+
+
+def _data_rows(table: Table, names: tuple[str, str], axes: tuple[Numbers, Numbers]) -> Bools:
+    data = np.ones(len(table), bool)
+    ruled = not "".join(table.cell(name, 0) for name in table.columns.column_names).strip("-=: ")
+    if all(_UNIT.fullmatch(cell := table.cell(name, 0)) or (ruled and cell) for name in names):
+        log.warning("%s: taken as part of the header, not as a point.", table.where(0))
+        data[0] = False
+    last = len(table) - 1
+    label = next(filter(None, (table.cell(name, last) for name in table.columns.column_names)), "")
+    # A place may be called Total, so its coordinates must be the sums too.
+    if last > 1 and _TOTAL.fullmatch(label) and all(_ends_in_sum(axis.values) for axis in axes):
+        log.warning("%s: taken as a row of totals, not as a point.", table.where(last))
+        data[last] = False
+    return data
+
+
+def _ends_in_sum(values: Floats) -> bool:
+    return bool(np.isnan(values[-1]) or np.isclose(values[-1], np.nansum(values[:-1]), rtol=1e-4))
+
+
+def _tiles(table: Table, asked: str | None) -> tuple[str, Ints, tuple[str, ...]]:
+    """Return the tile column, each row's index into the tiles' names or -1, and those names."""
+    found = table.named(TILE_COLUMN)
+    if asked is None and table.differ(found):
+        raise InputError(f"{table.source} has {len(found)} tile columns that differ. Keep one.")
+    name = found[0] if asked is None else named_column(table, asked, "the tile column")
+    try:
+        coded = pc.dictionary_encode(plain(table.columns[name]).cast(pa.string()))
+    except pa.ArrowException as error:
+        raise InputError(f"{table.source}: the column {name} must hold tiles' names.") from error
+    # The last chunk's dictionary covers every chunk.
+    written = [cell.strip() for cell in coded.chunks[-1].dictionary.to_pylist()]
+    index = {tile: i for i, tile in enumerate(dict.fromkeys(filter(None, written)))}
+    lookup = np.array([*(index.get(tile, -1) for tile in written), -1], np.int32)
+    codes = to_numpy(pa.chunked_array([chunk.indices for chunk in coded.chunks]), np.int32, -1)
+    return name, lookup[codes], tuple(index)
+
+
+def _announce(table: Table, layout: Coordinates, tile_name: str | None) -> None:
+    crs = layout.crs or "the CRS of each row's tile"
+    seq = table.named("SEQ")
+    log.info(
+        "%s: x from %s and y from %s, in %s; SEQ from %s%s",
+        table.source,
+        layout.pair.x,
+        layout.pair.y,
+        crs.split('"')[1] if '"' in crs else crs,
+        f"the column {seq[0]}" if seq else "the order of the rows",
+        f"; tiles from {tile_name}" if tile_name else "",
+    )

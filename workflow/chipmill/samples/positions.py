@@ -1,0 +1,223 @@
+"""Settle which columns place the points, in which CRS, and which of their values are possible."""
+
+from __future__ import annotations
+
+import logging
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow.compute as pc
+from pyproj import CRS
+from pyproj.exceptions import CRSError
+
+from chipmill.errors import InputError
+from chipmill.model.arrays import Bools, Floats
+from chipmill.model.arrow import to_numpy
+from chipmill.samples import columns
+from chipmill.samples.columns import Family, Pair
+from chipmill.samples.tables import Table
+from chipmill.samples.tables.cells import is_text, matches, plain
+from chipmill.samples.tables.geometry import other_shapes
+from chipmill.samples.tables.numbers import Kind, Numbers, parse_numbers
+
+log = logging.getLogger(__name__)
+
+WGS84 = "EPSG:4326"
+# Beyond any grid on Earth, even one in feet or with the zone number in front.
+_LONGEST = 1e9
+_ONS_NO_LATITUDE = 99.999999
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+_WKT_POINT = rf"(?i)^\s*point\s*(?:z|m|zm)?\s*\(\s*(?P<x>{_NUMBER})\s+(?P<y>{_NUMBER})[^(),]*\)\s*$"
+
+
+@dataclass(frozen=True, slots=True)
+class Coordinates:
+    """Where the coordinates are. One column of WKT is both `pair.x` and `pair.y`."""
+
+    pair: Pair
+    crs: str | None  # None if the tile settles it, or nothing does
+
+
+def parse_crs(text: str, origin: str) -> CRS:
+    """Read a CRS that has a position on the ground, or say that `origin` gave a bad one."""
+    try:
+        crs = CRS.from_user_input(text.strip() if isinstance(text, str) else text)
+    except CRSError as error:
+        raise InputError(
+            f"{origin}: {str(text)[:80]!r} is not a known CRS. Give a code such as EPSG:27700."
+        ) from error
+    if not (crs.is_geographic or crs.is_projected):
+        raise InputError(
+            f"{origin}: {crs.name} gives no map position. Give a geographic or projected CRS."
+        )
+    return crs
+
+
+def find_coordinates(
+    table: Table, x: str | None, y: str | None, crs: CRS | None, tiled: bool
+) -> Coordinates:
+    """Choose the columns: the user's, the geometry, a usual pair, or WKT, in that order."""
+    geometry = table.geometry
+    if x is not None and y is not None:
+        pair = columns.named_pair(table, x, y)
+    elif geometry and geometry.problem:
+        raise InputError(geometry.problem)
+    elif geometry:
+        pair = Pair(geometry.x, geometry.y, "plain")
+    elif usual := columns.usual_pair(table, _preference(crs, tiled)):
+        pair = usual
+    elif (wkt := columns.wkt_column(table)) and is_text(plain(table.columns[wkt])):
+        pair = Pair(wkt, wkt, "plain")
+    else:
+        raise columns.no_coordinates(table)
+    if geometry and geometry.crs and {pair.x, pair.y} == {geometry.x, geometry.y}:
+        crs = _own_crs(table, pair, geometry.crs, crs)
+    if crs is not None:
+        return Coordinates(pair, _spell(crs))
+    return Coordinates(pair, WGS84 if pair.implies_wgs84 else None)
+
+
+def read_coordinates(table: Table, layout: Coordinates) -> tuple[Numbers, Numbers]:
+    pair = layout.pair
+    if pair.x == pair.y:
+        return _from_wkt(table, pair.x)
+    angles = pair.family == "degrees" if layout.crs is None else _is_geographic(layout.crs)
+    kinds: tuple[Kind, Kind] = ("longitude", "latitude") if angles else ("length", "length")
+    with ThreadPoolExecutor(1) as pool:
+        y = pool.submit(parse_numbers, table, pair.y, kinds[1], pair.x)
+        return parse_numbers(table, pair.x, kinds[0], pair.y), y.result()
+
+
+def check_crs(table: Table, layout: Coordinates, x: Floats, y: Floats, tiled: bool) -> None:
+    """Refuse coordinates that have no CRS, or whose names and values both contradict it."""
+    pair = layout.pair
+    named = f"{table.source}: {pair.x}" + ("" if pair.x == pair.y else f" and {pair.y}")
+    if layout.crs is None and not (tiled and pair.family in ("utm", "plain")):
+        if pair.family == "british":
+            hint = "EPSG:27700 for the British National Grid"
+        elif pair.family != "degrees" and _look_like_degrees(x, y):
+            hint = "EPSG:4326 if they are longitude and latitude, as they seem"
+        else:
+            hint = "with their EPSG code, such as EPSG:32630 for UTM zone 30 north"
+        raise InputError(f"{named} could be in any CRS. Give --crs {hint}.")
+    projected = layout.crs is not None and not _is_geographic(layout.crs)
+    if projected and pair.family == "degrees" and _look_like_degrees(x, y):
+        raise InputError(
+            f"{named} hold degrees, but --crs gives a projected CRS. --crs describes the table, "
+            "not the scenes or the output: leave it out."
+        )
+    if pair.family == "british":
+        _warn_of_irish_grid(table)
+
+
+def blank_impossible(table: Table, layout: Coordinates, x: Floats, y: Floats) -> list[str]:
+    """Set both coordinates to NaN where either is unusable. Return a problem if all are."""
+    pair = layout.pair
+    angles = layout.crs is not None and _is_geographic(layout.crs)
+    quarter = _quarter_turn(layout.crs) if layout.crs and angles else _LONGEST
+    usable = _within(x, y, quarter)
+    if usable.all():
+        return []
+    beyond = ~usable & np.isfinite(x) & np.isfinite(y) & (y != _ONS_NO_LATITUDE)
+    advice = _advice(pair, x[beyond], y[beyond]) if angles and beyond.any() else ""
+    x[~usable] = y[~usable] = np.nan
+    if not usable.any():
+        cells = " and ".join(f"{name} {table.cell(name, 0)!r}" for name in (pair.x, pair.y))
+        return [
+            f"{table.source}: no row has a usable position; {table.line_word} "
+            f"{table.lines[0]:,} has {cells}. {advice or 'Check the columns, or give --x and --y.'}"
+        ]
+    if advice:
+        log.warning("%s: not a position on Earth. %s", table.where(np.flatnonzero(beyond)), advice)
+    return []
+
+
+def _advice(pair: Pair, x: Floats, y: Floats) -> str:
+    if _within(y, x, 90).all():
+        return f"If x and y are swapped, give --x {pair.y} --y {pair.x}."
+    if ((x > 180) & (x <= 360) & (np.abs(y) <= 90)).all():
+        return "If longitudes run from 0 to 360, subtract 360 from those over 180."
+    return "If these are not degrees, give their CRS with --crs."
+
+
+def _preference(crs: CRS | None, tiled: bool) -> tuple[Family, ...]:
+    if crs is not None and crs.is_projected:
+        if crs.utm_zone:
+            return "utm", "plain", "degrees", "british"
+        return "british", "plain", "utm", "degrees"
+    # The tile's own coordinates need no transformation; degrees need no datum grid.
+    if tiled and crs is None:
+        return "utm", "degrees", "plain", "british"
+    return "degrees", "plain", "utm", "british"
+
+
+def _own_crs(table: Table, pair: Pair, stated: str, given: CRS | None) -> CRS:
+    try:
+        own = parse_crs(stated, f"{table.source}'s own CRS")
+    except InputError:
+        if given is None:
+            raise
+        return given
+    if given is None or own.to_2d().equals(given.to_2d(), ignore_axis_order=True):
+        return own
+    # GeoJSON in metres often states no CRS, which by its standard means WGS 84.
+    x, y = (to_numpy(table.columns[name], np.float64) for name in (pair.x, pair.y))
+    if own.is_geographic and given.is_projected and not _look_like_degrees(x, y):
+        return given
+    if _spell(own) == _spell(given):
+        return own
+    raise InputError(
+        f"{table.source} states its CRS as {own.name}, but --crs gives {given.name}. Leave out "
+        "--crs, or correct the file."
+    )
+
+
+def _spell(crs: CRS) -> str:
+    """Write one CRS one way. Coordinates are always east then north, whatever it says."""
+    if crs.equals(WGS84, ignore_axis_order=True):
+        return WGS84
+    code = crs.to_authority(min_confidence=100)
+    return ":".join(code) if code else crs.to_wkt()
+
+
+def _is_geographic(crs: str) -> bool:
+    return crs == WGS84 or CRS(crs).is_geographic
+
+
+def _quarter_turn(crs: str) -> float:
+    """Return 90 for degrees and 100 for grads."""
+    return (
+        90 if crs == WGS84 else round(np.pi / 2 / CRS(crs).axis_info[0].unit_conversion_factor, 9)
+    )
+
+
+def _within(x: Floats, y: Floats, quarter: float) -> Bools:
+    return (x >= -2 * quarter) & (x <= 2 * quarter) & (y >= -quarter) & (y <= quarter)
+
+
+def _look_like_degrees(x: Floats, y: Floats) -> bool:
+    return bool(_within(x, y, 180).sum() * 2 > (np.isfinite(x) & np.isfinite(y)).sum())
+
+
+def _from_wkt(table: Table, name: str) -> tuple[Numbers, Numbers]:
+    text = plain(table.columns[name])
+    shapes = matches(text, r"(?i)^\s*(multi|line|polygon|geometry)[a-z ]*\(")
+    if shapes.any():
+        kind = re.split(r"\W", table.cell(name, int(shapes.argmax())))[0]
+        raise InputError(other_shapes(table, np.flatnonzero(shapes), kind))
+    found = pc.extract_regex(text, _WKT_POINT)
+    x, y = (to_numpy(pc.struct_field(found, a).cast("float64"), np.float64, np.nan) for a in "xy")
+    unreadable = np.isnan(x) & matches(text, r"\d")
+    return Numbers(x, unreadable), Numbers(y, np.zeros(len(y), bool))
+
+
+def _warn_of_irish_grid(table: Table) -> None:
+    for name in table.named("pcds"):
+        if is_text(codes := plain(table.columns[name])) and (irish := matches(codes, "^BT")).any():
+            log.warning(
+                "%s: Northern Irish postcodes are on the Irish Grid, and the rest on the British "
+                "one, so one --crs cannot fit both. The lat and long columns fit all.",
+                table.where(np.flatnonzero(irish)),
+            )

@@ -1,0 +1,85 @@
+"""Tables that are already typed columns: Parquet, GeoParquet and data frames."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from chipmill.errors import InputError
+from chipmill.samples.tables.cells import from_objects
+from chipmill.samples.tables.geometry import with_geometry
+from chipmill.samples.tables.table import Table
+
+
+def read_parquet(path: Path, source: str) -> Table:
+    """Read a file, or a folder of parts in the order of their numbers."""
+    import pyarrow.parquet as pq
+
+    files = sorted(path.glob("*.parquet"), key=_natural) if path.is_dir() else [path]
+    if not files:
+        raise InputError(f"{source} is a folder. Give the table's file.")
+    parts = []
+    for file in files:
+        with pq.ParquetFile(file) as reader:
+            parts.append(reader.read())
+    return from_arrow(pa.concat_tables(parts, promote_options="default"), source)
+
+
+def from_arrow(cells: pa.Table, source: str) -> Table:
+    # pandas saves an unnamed index under such names, and it is not one of the user's columns.
+    hidden = r"__(index_level_\d+|null_dask_index)__"
+    cells = cells.select([i for i, n in enumerate(cells.schema.names) if not re.match(hidden, n)])
+    table = Table.build(source, cells.column_names, cells.columns)
+    described = (cells.schema.metadata or {}).get(b"geo")
+    if described is None:
+        return table
+    try:
+        geo = json.loads(described)
+        name = geo["primary_column"]
+        # In GeoParquet a missing CRS is WGS 84, and a null one is unknown.
+        crs = geo["columns"][name].get("crs", "OGC:CRS84")
+        return with_geometry(table, name.strip(), json.dumps(crs) if isinstance(crs, dict) else crs)
+    except (ValueError, KeyError, TypeError, AttributeError, pa.ArrowException) as error:
+        raise InputError(
+            f"{source}: its GeoParquet metadata does not describe its columns ({error!r}). "
+            "Write the file again."
+        ) from error
+
+
+def from_frame(frame: Any) -> Table:
+    """Read a DataFrame or GeoDataFrame in its order. A named index counts as a column."""
+    source = f"the {type(frame).__name__}"
+    if not hasattr(frame, "iloc") or not hasattr(frame, "columns"):
+        if hasattr(frame, "__arrow_c_stream__") and hasattr(frame, "columns"):
+            return from_arrow(pa.table(frame), source)
+        raise InputError(f"A table must be a path or a DataFrame, not {type(frame).__name__}.")
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    series = [(name, frame.index.get_level_values(name).to_series()) for name in named]
+    series += frame.items()
+    table = Table.build(source, [str(name) for name, _ in series], [_column(s) for _, s in series])
+    shapes = {name: values for name, values in series if values.dtype.name == "geometry"}
+    if not shapes:
+        return table
+    active = getattr(frame, "active_geometry_name", None)
+    name = active if isinstance(active, str) and active in shapes else next(iter(shapes))
+    crs = shapes[name].array.crs
+    return with_geometry(table, str(name).strip(), crs.to_wkt() if crs else None)
+
+
+def _column(series: Any) -> pa.Array:
+    if series.dtype.name == "geometry":
+        import shapely
+
+        return pa.array(shapely.to_wkb(series.to_numpy()), pa.large_binary())
+    try:
+        return pa.array(series, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError, UnicodeError):
+        return from_objects(series.astype(object).where(series.notna(), None).tolist())
+
+
+def _natural(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)

@@ -1,0 +1,155 @@
+"""Pick the reader for a source, and decide which of its rows count."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from chipmill.errors import InputError
+from chipmill.model.schema import MAX_ROWS
+from chipmill.samples.tables.columnar import from_frame, read_parquet
+from chipmill.samples.tables.geojson import read_json
+from chipmill.samples.tables.header import HeaderTest
+from chipmill.samples.tables.table import Table
+from chipmill.samples.tables.text import read_text
+from chipmill.samples.tables.unpack import DAMAGE, first_bytes, unpack
+from chipmill.samples.tables.vector import read_vector
+from chipmill.samples.tables.workbook import read_workbook
+from chipmill.text import encoding_of
+
+log = logging.getLogger(__name__)
+
+_VECTOR = (b"SQLite format 3\0", b"\0\0\x27\x0a", b"fgb\3")
+_JSON = re.compile(rb'(\xef\xbb\xbf)?[\s\x1e]*(\{\s*["}]|\[\s*[\[{\]])')
+_MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<(\?xml|!doctype|html|kml|gpx)", re.IGNORECASE)
+
+
+def read_table(
+    source: str | os.PathLike[str] | Any,
+    *,
+    sheet: str | None = None,
+    gpu: bool = False,
+    is_header: HeaderTest | None = None,
+) -> Table:
+    """Read a file or a data frame, whose kind is told from its content.
+
+    Blank lines are not rows. Nor are rows of empty cells, except between the data rows of a
+    table without SEQ. `is_header` picks out the header among titles, and the sheet among sheets.
+    """
+    if isinstance(source, str | os.PathLike):
+        table = _read_path(Path(os.path.expanduser(source)), str(source), sheet, gpu, is_header)  # noqa: PTH111
+    else:
+        table = _drop_empty_rows(from_frame(source), typed=True)
+    if len(table) > MAX_ROWS:
+        raise InputError(
+            f"{table.source} has {len(table):,} rows, and the limit is {MAX_ROWS:,}. Split it."
+        )
+    return table
+
+
+def _read_path(
+    path: Path, source: str, sheet: str | None, gpu: bool, test: HeaderTest | None
+) -> Table:
+    if "://" in source:
+        raise InputError("A table must be a local file, not a URL. Download it first.")
+    with ExitStack() as stack:
+
+        def scratch() -> Path:
+            return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="chipmill-")))
+
+        try:
+            if path.is_dir():
+                return _drop_empty_rows(read_parquet(path, source), typed=True)
+            path = unpack(path, source, scratch)
+            head = first_bytes(path)
+            if head.startswith(b"PK\3\4"):
+                return _drop_empty_rows(read_workbook(path, source, sheet, test), typed=False)
+            if head.startswith(_VECTOR) and path.suffix.lower() != ".shx":
+                return _drop_empty_rows(read_vector(path, source, sheet), typed=True)
+            if sheet is not None:
+                raise InputError(f"{source} has no sheets or layers. Leave out --sheet.")
+            if head.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
+                return _drop_empty_rows(read_parquet(path, source), typed=True)
+            return _read_characters(path, source, scratch, gpu, test)
+        except (OSError, UnicodeError, pa.ArrowException, *DAMAGE) as error:
+            raise InputError(_explain(error, source)) from error
+
+
+def _read_characters(
+    path: Path, source: str, scratch: Callable[[], Path], gpu: bool, test: HeaderTest | None
+) -> Table:
+    if first_bytes(path).startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(
+            f"{source} is an old .xls workbook, or has a password. Save it as plain .xlsx or CSV."
+        )
+    path = _as_utf8(path, source, scratch)
+    head = first_bytes(path, 4096)
+    if not head:
+        raise InputError(f"{source} is empty. It needs a header and at least one row.")
+    if _MARKUP.match(head):
+        raise InputError(f"{source} is XML or a web page, not a table. Give CSV or GeoJSON.")
+    if _JSON.match(head) or path.suffix.lower() in (".json", ".geojson"):
+        return _drop_empty_rows(read_json(path, source), typed=True)
+    return _drop_empty_rows(read_text(path, source, test, gpu), typed=False)
+
+
+def _as_utf8(path: Path, source: str, scratch: Callable[[], Path]) -> Path:
+    data = path.read_bytes()
+    try:
+        if (encoding := encoding_of(data.removesuffix(b"\x1a"))) in ("ascii", "utf-8", "utf-8-sig"):
+            return path
+        (converted := scratch() / path.name).write_bytes(data.decode(encoding).encode())
+    except UnicodeError as error:
+        raise InputError(
+            f"{source} is not a table that can be read, or is cut short ({error}). Give CSV, TSV, "
+            "xlsx, Parquet, GeoJSON, GeoPackage or a Shapefile's .shp."
+        ) from error
+    if not encoding.startswith("utf"):
+        log.warning(
+            "%s is not UTF-8, and was read as %s. If its names look wrong, save it as UTF-8.",
+            source,
+            encoding,
+        )
+    return converted
+
+
+def _explain(error: Exception, source: str) -> str:
+    if isinstance(error, FileNotFoundError):
+        return f"{source} does not exist. Check the path."
+    if isinstance(error, PermissionError):
+        return f"{source} may not be read by this user. Check its permissions."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return (
+            f"No room to unpack {source} in {tempfile.gettempdir()}. Set TMPDIR to a larger disk."
+        )
+    return f"{source} cannot be read, and may be cut short ({error}). Copy or export it again."
+
+
+def _drop_empty_rows(table: Table, typed: bool) -> Table:
+    """A `typed` table states how many rows it has, so without SEQ they all keep their place."""
+    numbered = bool(table.named("SEQ"))
+    if typed and not numbered:
+        return table
+    wanted = ~table.empty_rows()
+    if wanted.all():
+        return table
+    if wanted.any() and not numbered:
+        first, stop = wanted.argmax(), len(wanted) - wanted[::-1].argmax()
+        if len(between := first + np.flatnonzero(~wanted[first:stop])):
+            log.warning(
+                "%s: all cells are empty. Such a row keeps its place, so that a join by position "
+                "still holds.",
+                table.where(between),
+            )
+        wanted[first:stop] = True
+    return table.keep(wanted)

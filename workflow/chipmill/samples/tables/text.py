@@ -1,0 +1,185 @@
+"""CSV and its relatives. Every cell stays text.
+
+Arrow reads a regular table, in which each line is one full row. Anything else is read record by
+record, which is slower but knows each row's line and can say what is wrong with it.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
+import logging
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from chipmill.errors import InputError
+from chipmill.model.arrays import Ints
+from chipmill.samples.tables.cells import from_strings, is_empty, matches
+from chipmill.samples.tables.dialect import Dialect, records, sniff
+from chipmill.samples.tables.gpu import parse_on_gpu
+from chipmill.samples.tables.header import HeaderTest, filled_width
+from chipmill.samples.tables.table import Table, list_lines
+
+log = logging.getLogger(__name__)
+
+MAX_CELL_CHARACTERS = 2**24
+_BATCH_ROWS = 16_384
+
+
+def read_text(path: Path, source: str, test: HeaderTest | None, gpu: bool) -> Table:
+    """Read all rows but blank lines."""
+    dialect = sniff(path, source, test)
+    cells = None
+    if not dialect.padded and dialect.separator.isascii():
+        cells = parse_on_gpu(path, dialect) if gpu else None
+        cells = parse_on_cpu(path, dialect) if cells is None else cells
+    if cells is not None and _is_regular(cells, dialect):
+        lines = np.arange(dialect.first_line, dialect.first_line + cells.num_rows)
+        table = _without_blank_lines(_table(source, dialect, cells.columns, lines), path, dialect)
+    else:
+        del cells
+        table = _read_records(path, source, dialect)
+    if dialect.header_line > 1:
+        log.info("%s: the header is on line %d", source, dialect.header_line)
+    return table
+
+
+def parse_on_cpu(path: Path, dialect: Dialect) -> pa.Table | None:
+    """Split the lines below the header, blank ones too; None if they differ in width."""
+    names = [str(index) for index in range(dialect.width)]
+    with pa.OSFile(bytes(path)) as file:
+        file.seek(dialect.offset)
+        try:
+            return pyarrow.csv.read_csv(
+                file,
+                pyarrow.csv.ReadOptions(column_names=names),
+                pyarrow.csv.ParseOptions(delimiter=dialect.separator, ignore_empty_lines=False),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+        except pa.ArrowInvalid:
+            return None
+
+
+def _is_regular(cells: pa.Table, dialect: Dialect) -> bool:
+    """Check that no cell spans lines, as after a stray quote, or lies beyond the header."""
+    for column in cells.columns:
+        texts = (np.frombuffer(chunk.buffers()[2] or b"", np.uint8) for chunk in column.chunks)
+        # The least byte is found many times faster than a given one.
+        suspect = any(text.min(initial=255) <= ord("\r") for text in texts)
+        if suspect and matches(column, "[\r\n]").any():
+            return False
+    return all(is_empty(column).all() for column in cells.columns[len(dialect.header) :])
+
+
+def _without_blank_lines(table: Table, path: Path, dialect: Dialect) -> Table:
+    """Tell blank lines from rows of empty cells, which Arrow gives alike."""
+    empty = table.empty_rows()
+    # Below the last data row, neither kind counts.
+    if not (empty[:-1] & ~empty[1:]).any():
+        return table
+    with _body(path, dialect) as lines:
+        blank = np.fromiter((not line.strip(" \r\n") for line in lines), bool, len(table))
+    return table.keep(~blank)
+
+
+@contextmanager
+def _body(path: Path, dialect: Dialect) -> Iterator[io.TextIOWrapper]:
+    with path.open("rb") as file:
+        file.seek(dialect.offset)
+        with io.TextIOWrapper(file, encoding="utf-8", newline="") as text:
+            yield text
+
+
+def _read_records(path: Path, source: str, dialect: Dialect) -> Table:
+    width = len(dialect.header)
+    chunks: list[list[pa.Array]] = [[] for _ in range(width)]
+    batch: list[list[str]] = []
+    lines, short, long = array("q"), array("q"), array("q")
+
+    def flush() -> None:
+        for column, cells in zip(chunks, zip(*batch, strict=True), strict=False):
+            column.append(from_strings(cells))
+        batch.clear()
+
+    for line, row in _numbered_records(path, source, dialect):
+        if len(row) != width:
+            if filled_width(row) > width:
+                long.append(line)
+            elif 0 < filled_width(row) <= len(row) < filled_width(dialect.header):
+                short.append(line)
+            row = (row + [""] * width)[:width]
+        lines.append(line)
+        batch.append(row)
+        if len(batch) == _BATCH_ROWS:
+            flush()
+    flush()
+    _report_ragged(source, dialect, np.asarray(short), np.asarray(long))
+    columns = [pa.chunked_array(column, pa.string()) for column in chunks]
+    return _table(source, dialect, columns, np.asarray(lines))
+
+
+def _numbered_records(path: Path, source: str, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
+    """Yield each record that is not a blank line, with the line on which it starts."""
+    taken: list[str] = []
+
+    def noted(lines: Iterator[str]) -> Iterator[str]:
+        for text in lines:
+            taken.append(text)
+            yield text
+
+    line = dialect.first_line
+    usual_limit = csv.field_size_limit(MAX_CELL_CHARACTERS)
+    try:
+        with _body(path, dialect) as lines:
+            for row in records(noted(lines), dialect.separator, dialect.padded):
+                # Loose quoting is harmless within a line; across lines it swallows rows.
+                if len(taken) > 1 or (row and row[-1].endswith(("\r", "\n"))):
+                    next(records(taken, dialect.separator, dialect.padded, strict=True))
+                if len(row) > 1 or taken[0].strip(" \r\n\x1a"):
+                    yield line, row
+                line += len(taken)
+                taken.clear()
+    except csv.Error as error:
+        raise InputError(
+            f"{source}, line {line:,}: a quote opens here and is not properly closed ({error}). "
+            'Close it, and double any quote inside a cell: "the ""Old"" Mill".'
+        ) from error
+    finally:
+        csv.field_size_limit(usual_limit)
+
+
+def _report_ragged(source: str, dialect: Dialect, short: Ints, long: Ints) -> None:
+    named = f"the {len(dialect.header)} that the header on line {dialect.header_line} names"
+    if len(long):
+        commas = " or a decimal comma" if dialect.separator == "," else ""
+        raise InputError(
+            f"{source}, {list_lines(long)}: more cells than {named}, so it is unclear which is "
+            f"which. Put quotes around cells that hold {dialect.separator!r}{commas}, or name "
+            "every column."
+        )
+    if len(short) and dialect.separator == " ":
+        raise InputError(
+            f"{source}, {list_lines(short)}: fewer cells than {named}, and spaces do not show "
+            "which is missing. Separate the cells with commas or tabs."
+        )
+    if len(short):
+        log.warning(
+            "%s, %s: fewer cells than %s. The last ones are taken as empty; check that none is "
+            "missing from the middle.",
+            source,
+            list_lines(short),
+            named,
+        )
+
+
+def _table(source: str, dialect: Dialect, columns: Sequence[pa.ChunkedArray], lines: Ints) -> Table:
+    width = min(len(dialect.header), len(columns))
+    table = Table.build(source, dialect.header[:width], columns[:width], lines, "line")
+    return replace(table, separator=dialect.separator)

@@ -1,0 +1,127 @@
+"""What a store that is made again keeps of the last: all that came from the user."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chipmill.errors import WorkError, bullets
+from chipmill.model.arrays import Array
+from chipmill.model.schema import Split
+from chipmill.store import layout
+from chipmill.store.arrays import damaged
+from chipmill.store.reading import Store, own_nodes, read_root
+from chipmill.store.status import has_pixels
+from chipmill.store.writing import write_json
+
+log = logging.getLogger(__name__)
+
+SavedSplit = tuple[Array, dict[str, Any]]  # codes, and how they were made
+
+DATASET = {"method": "dataset"}
+_DRAFT = re.compile(r"\..*[0-9a-f]{32}\.tmp")
+# These describe the rows, so a store that no longer has one does not inherit it.
+_OPTIONAL_ATTRIBUTES = ("classes", "points", "scenes")
+
+
+def carried_split(old: Store | None, own: Array | None, status: Array) -> SavedSplit | None:
+    """Return the user's split, or else the dataset's `own`, less any rows without pixels."""
+    codes, how = own, DATASET
+    if old and old.split_id:
+        if old.split_id not in old.attributes["splits"]:
+            fault = "does not match its checksum (`chipmill split` makes it anew)"
+            raise damaged(old.path / "split", fault)
+        if (theirs := old.attributes["splits"][old.split_id]) != DATASET:
+            codes, how = old["split"][:], theirs
+            log.warning(
+                "The split is kept, and rows that had no pixels before are in none. Run "
+                "`chipmill split` to make it anew."
+            )
+    return None if codes is None else (np.where(has_pixels(status), codes, Split.LEFT_OUT), how)
+
+
+def carry_over(old: Store, new: Store, scratch: Path) -> None:
+    """Give an unpublished store the files and attributes that others put in the old one."""
+    theirs = list(_foreign(old))
+    if taken := [str(name) for name in theirs if os.path.lexists(new.path / name)]:
+        raise WorkError(
+            f"{old.path} holds files of yours under names that it now needs:\n{bullets(taken)}\n"
+            "Move them elsewhere and run the same command again; finished work is kept."
+        )
+    for name in theirs:
+        _link_tree(old.path / name, new.path / name)
+    before, root = read_root(old.path), read_root(new.path)
+    for name, value in before["attributes"].items():
+        if name not in _OPTIONAL_ATTRIBUTES:
+            root["attributes"].setdefault(name, value)
+    nodes = root["consolidated_metadata"]["metadata"]
+    for name, node in nodes.items():
+        if added := _added_attributes(old.path / name, node):
+            node["attributes"] |= added
+            write_json(new.path / name / layout.METADATA, node, scratch)
+    for name, node in before["consolidated_metadata"]["metadata"].items():
+        if name not in own_nodes(before) and (new.path / name).exists():
+            nodes.setdefault(name, node)
+    same_rows = old.attributes["checksums"] == new.attributes["checksums"]
+    if same_rows:
+        root["attributes"]["statistics"] = old.attributes["statistics"]
+    elif old.attributes["statistics"]:
+        log.warning("The saved statistics are dropped, as rows changed. Run `chipmill stats`.")
+    if theirs and not same_rows:
+        names = bullets([str(name) for name in theirs])
+        log.warning("Rows have changed. Your own files in the store are as they were:\n%s", names)
+    write_json(new.path / layout.METADATA, layout.root(root["attributes"], nodes), scratch)
+
+
+def _foreign(store: Store) -> Iterator[Path]:
+    """Yield the topmost entries that chipmill did not write, relative to the store."""
+    data = [*store.attributes["checksums"], "split/c.0", f"{layout.RUN}/{layout.METADATA}"]
+    nodes = own_nodes(read_root(store.path))
+    folders = {Path(name) for name in nodes} | {Path(name).parent for name in data} | {Path()}
+    if "split" not in store and not _is_our_split(store):
+        folders.discard(Path("split"))
+    ours = {*map(Path, data), *folders, *(folder / layout.METADATA for folder in folders)}
+    for folder in sorted(folders):
+        for entry in sorted((store.path / folder).glob("*")):
+            if folder / entry.name not in ours and not _DRAFT.fullmatch(entry.name):
+                yield folder / entry.name
+
+
+def _is_our_split(store: Store) -> bool:
+    """A first split that was killed leaves its folder, which the root does not list."""
+    with suppress(OSError, ValueError, LookupError):
+        found = json.loads((store.path / "split" / layout.METADATA).read_bytes())
+        return "flag_meanings" in found["attributes"]
+    return False
+
+
+def _link_tree(source: Path, target: Path) -> None:
+    """Until the old store goes, both have the files. So no kill can lose them."""
+
+    def link(source: Any, target: Any) -> None:
+        try:
+            os.link(source, target, follow_symlinks=False)
+        except (OSError, NotImplementedError):
+            shutil.copy2(source, target, follow_symlinks=False)
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir() and not source.is_symlink():
+        shutil.copytree(source, target, symlinks=True, copy_function=link)
+    else:
+        link(source, target)
+
+
+def _added_attributes(folder: Path, node: dict[str, Any]) -> dict[str, Any]:
+    with suppress(OSError, ValueError, LookupError):
+        found = json.loads((folder / layout.METADATA).read_bytes())["attributes"]
+        return {name: value for name, value in found.items() if name not in node["attributes"]}
+    return {}

@@ -1,0 +1,251 @@
+"""A store's rows as pictures and captions, for notebooks and the report."""
+
+from __future__ import annotations
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from chipmill.errors import InputError
+from chipmill.model.arrays import Array, Bools, Floats, Ints
+from chipmill.model.bands import RESOLUTIONS
+from chipmill.model.layer import Layer
+from chipmill.model.recipe import tensors_layer
+from chipmill.model.records import SceneRecord, scene_record
+from chipmill.model.schema import Field
+from chipmill.store.reading import Store
+from chipmill.store.status import has_pixels
+from chipmill.views.colour import COMPOSITES, to_bytes, tone
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+STATUS_COLOURS = {
+    "ok": "#009e73", "partial": "#e69f00", "no_data": "#cc79a7", "uncovered": "#0072b2",
+    "no_coordinates": "#56b4e9", "read_error": "#d55e00", "unused": "#999999",
+}  # fmt: skip
+
+_TITLES = {"rgb": "true colour", "false-colour": "false colour"}
+_ID_NAMES = ("id", "pcds", "postcode", "name", "patch_name_s2", "file", "filename", "path")
+_LONGEST_SIDE = 1024  # larger images are thinned before they are coloured
+_QUANTIFICATION = 10_000
+_TOO_DARK = 0.1  # of the white level: 11-bit pixels in a 16-bit file, for one
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class View:
+    """One way to look at a row."""
+
+    title: str
+    sources: tuple[tuple[str, int], ...]  # the field and channel shown as red, green and blue
+    style: Literal["reflectance", "levels", "mask"]
+    main: bool = True  # False if it shows what another view already does
+
+
+def views(store: Store) -> dict[str, View]:
+    """List the views by name: `rgb` and `false-colour` where the bands allow, then the fields."""
+    fields = [f for f in store.fields.values() if f.role != "data" and len(f.shape) in (2, 3)]
+    bands = {
+        name: (spec.name, channel)
+        for spec in fields
+        for channel, name in enumerate(spec.channels or (spec.name,))
+        if name in RESOLUTIONS
+    }
+    found: dict[str, View] = {}
+    for kind, wanted in COMPOSITES.items():
+        if all(band in bands for band in wanted):
+            sources = tuple(bands[band] for band in wanted)
+            # Floats from elsewhere were scaled by thresholds that we do not know.
+            known = is_chips(store) or np.dtype(store.fields[sources[0][0]].dtype).kind != "f"
+            style: Literal["reflectance", "levels"] = "reflectance" if known else "levels"
+            found[kind] = View(title=_TITLES[kind], sources=sources, style=style, main=not found)
+    composed = {name for name, _ in bands.values()} if found else set()
+    for spec in fields:
+        if spec.name not in composed:
+            found[spec.name] = _field_view(spec, main=not composed or spec.role == "mask")
+    return found
+
+
+def _field_view(spec: Field, *, main: bool) -> View:
+    count = (spec.shape[2] or 3) if len(spec.shape) == 3 else 1
+    names = [name.lower() for name in spec.channels]
+    channels = [0, 0, 0] if count < 3 else [0, 1, 2]
+    if {"red", "green", "blue"} <= set(names):
+        channels = [names.index(name) for name in ("red", "green", "blue")]
+    title = spec.name
+    if count == 2 or count > 3:
+        shown = (
+            spec.channels[c] if spec.channels else f"band {c}" for c in dict.fromkeys(channels)
+        )
+        title += f" ({', '.join(shown)})"
+    return View(
+        title=title,
+        sources=tuple((spec.name, channel) for channel in channels),
+        style="mask" if spec.role == "mask" else "levels",
+        main=main,
+    )
+
+
+def paint(store: Store, view: View, rows: Ints) -> list[Array]:
+    """Return each row as (y, x, 4) uint8, transparent where it has no data.
+
+    Sentinel-2 bands are turned back into reflectance, so any scaling looks the same. Other
+    images are shown against their white level, or stretched together if that would show nothing.
+    """
+    if view.style == "reflectance" and (layer := tensors_layer(store.attributes)):
+        batches = np.array_split(rows, 1 + len(rows) * store.fields["tensors"].row_bytes // 2**25)
+        return [picture for batch in batches for picture in _paint_chips(store, layer, view, batch)]
+    read = [_read(store, view, int(row)) for row in rows]
+    if view.style == "reflectance":
+        colours = [_natural(store, view, pixels) for pixels, _ in read]
+    elif view.style == "mask":
+        colours = [_classes(pixels[..., 0]) for pixels, _ in read]
+    else:
+        colours = _levels(store, view, rows, read)
+    return [
+        np.dstack([colour, valid.astype(np.uint8) * 255])
+        for colour, (_, valid) in zip(colours, read, strict=True)
+    ]
+
+
+def _read(store: Store, view: View, row: int) -> tuple[Floats, Bools]:
+    """Return a row's three channels, and where they hold data."""
+    images = {name: np.atleast_3d(store[name][row]) for name, _ in view.sources}
+    if not has_pixels(store["status"][row]) or not all(image.size for image in images.values()):
+        return np.zeros((1, 1, 3), np.float32), np.zeros((1, 1), bool)
+    height, width, _ = max(image.shape for image in images.values())
+    step = -(-max(height, width) // _LONGEST_SIDE)
+    down, across = np.arange(0, height, step), np.arange(0, width, step)
+    planes, valid = [], np.zeros((len(down), len(across)), bool)
+    for name, channel in view.sources:
+        image = images[name]
+        image = image[np.ix_(down * image.shape[0] // height, across * image.shape[1] // width)]
+        planes.append(image[..., channel if channel < image.shape[2] else 0])
+        valid |= holds_data(store.fields[name], image)
+    pixels = np.dstack(planes).astype(np.float32)
+    return pixels, valid & np.isfinite(pixels).all(axis=2)
+
+
+def holds_data(spec: Field, pixels: Array) -> Bools:
+    """Tell which pixels hold data; channels are the last axis."""
+    if spec.nodata is None:
+        return np.ones(pixels.shape[:-1], bool)
+    return (pixels != spec.nodata).any(axis=-1)
+
+
+def is_chips(store: Store) -> bool:
+    return store.attributes["kind"] == "chips"
+
+
+def to_reflectance(layer: Layer, scene: SceneRecord, channel: int, values: Floats) -> Floats:
+    """Undo the scaling of one band of the chips from one scene."""
+    if layer.scale == "raw":
+        return (values + scene.offsets[channel]) / scene.quantification[channel]
+    if layer.scale == "reflectance" or not scene.thresholds:
+        return values
+    if layer.dtype == "uint8":
+        values = (values + 0.5) / 256
+    return values * scene.thresholds[channel] / scene.quantification[channel]
+
+
+def _paint_chips(store: Store, layer: Layer, view: View, rows: Ints) -> list[Array]:
+    """Colour many small chips at once, a scene at a time."""
+    spec = store.fields["tensors"]
+    chips, scenes = store["tensors"][rows], store["scene"][rows]
+    painted = np.zeros((*chips.shape[:3], 4), np.uint8)
+    painted[..., 3] = holds_data(spec, chips) * np.uint8(255)
+    for index in np.unique(scenes[has_pixels(store["status"][rows])]):
+        here, scene = scenes == index, scene_record(store.attributes, index)
+        for plane, (_, channel) in enumerate(view.sources):
+            values = chips[here, :, :, channel].astype(np.float32)
+            reflectance = to_reflectance(layer, scene, channel, values)
+            painted[here, :, :, plane] = tone(reflectance, spec.channels[channel])
+    return list(painted)
+
+
+def _natural(store: Store, view: View, pixels: Floats) -> Array:
+    bands = [(store.fields[name].channels or (name,))[channel] for name, channel in view.sources]
+    return np.dstack([tone(pixels[..., n] / _QUANTIFICATION, b) for n, b in enumerate(bands)])
+
+
+def _classes(labels: Floats) -> Array:
+    palette = np.array([list(bytes.fromhex(c[1:])) for c in STATUS_COLOURS.values()], np.uint8)
+    codes = np.nan_to_num(labels).astype(np.int64)
+    return np.where((codes == 0)[..., None], np.uint8(32), palette[codes % len(palette)])
+
+
+def white_levels(store: Store, name: str, rows: Ints) -> Floats | None:
+    """Return each row's value of full brightness in a field, if it has one."""
+    spec = store.fields[name]
+    if f"{name}_white_level" in store:
+        return np.maximum(store[f"{name}_white_level"][rows], 1).astype(np.float32)
+    level = spec.white_level or (255 if spec.dtype == "uint8" else None)
+    return None if level is None else np.full(len(rows), level, np.float32)
+
+
+def _levels(store: Store, view: View, rows: Ints, read: list[tuple[Floats, Bools]]) -> list[Array]:
+    white = white_levels(store, view.sources[0][0], rows)
+    scaled = [pixels / (1 if white is None else white[n]) for n, (pixels, _) in enumerate(read)]
+    seen = [pixels[valid] for pixels, (_, valid) in zip(scaled, read, strict=True) if valid.any()]
+    if seen:
+        sample = np.concatenate([pixels[:: 1 + len(pixels) // 10_000] for pixels in seen])
+        low, high = np.percentile(sample, (1, 99), axis=0)
+        if white is None or high.max() < _TOO_DARK:
+            scaled = [(pixels - low) / np.where(high > low, high - low, 1) for pixels in scaled]
+    return [to_bytes(pixels) for pixels in scaled]
+
+
+def data_uri(picture: Array, longest_side: int | None = None) -> str:
+    """Encode RGBA pixels for an HTML page: exactly, unless given a size that they may shrink to."""
+    from PIL import Image
+
+    image, encoded = Image.fromarray(picture), io.BytesIO()
+    if longest_side is None or max(image.size) <= 48:
+        image.save(encoded, kind := "png")
+    else:
+        image.thumbnail((longest_side, longest_side))
+        image.save(encoded, kind := "webp", quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
+
+def sample_rows(store: Store, count: int) -> Ints:
+    """Choose rows that hold pixels at random, the same ones each time."""
+    usable = np.flatnonzero(has_pixels(store["status"][:]))
+    return np.sort(np.random.default_rng(0).choice(usable, min(count, len(usable)), replace=False))
+
+
+def id_column(store: Store, table: pa.Table, chosen: str | None = None) -> str | None:
+    """Return the column that names each row, if there is one."""
+    if chosen is not None:
+        return checked_column(store, table, chosen)
+    names = {name.lower(): name for name in table.column_names}
+    known = [names[name] for name in _ID_NAMES if name in names]
+    return next(iter(known + [name for low, name in names.items() if low.endswith("_id")]), None)
+
+
+def checked_column(store: Store, table: pa.Table, name: str) -> str:
+    if name not in table.column_names:
+        known = ", ".join(table.column_names) or "none"
+        raise InputError(f"{store.path} has no column {name!r}. Its table's columns are: {known}.")
+    return name
+
+
+def captions(table: pa.Table, column: str | None, rows: Ints, longest: int = 80) -> list[str]:
+    """Return each row's value in the column as short plain text, or else its SEQ."""
+    values = [None if column is None else table[column][int(row)].as_py() for row in rows]
+    return [
+        f"SEQ {row}" if value in (None, "") else shorten(value, longest)
+        for row, value in zip(rows, values, strict=True)
+    ]
+
+
+def shorten(value: object, longest: int) -> str:
+    """Make one printable line of at most `longest` characters, keeping both ends."""
+    text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    if len(text) > longest:
+        text = f"{text[: longest // 2]}…{text[longest // 2 + 1 - longest :]}"
+    return "".join(letter if letter.isprintable() else " " for letter in text)
