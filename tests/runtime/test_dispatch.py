@@ -11,10 +11,9 @@ from dask.utils import key_split
 from chipmill import progress
 from chipmill.errors import InputError
 from chipmill.runtime import checks, limits, worker
-from chipmill.runtime.roster import Member, Roster
+from chipmill.runtime.crew import Crew, Member
 from chipmill.runtime.session import Runtime
 from chipmill.runtime.settings import ClusterSettings
-from chipmill.runtime.supply import Supply
 from chipmill.runtime.worker import Task
 from support import tasks
 from support.clusters import started
@@ -156,7 +155,7 @@ def test_workers_on_one_host_share_its_cores(runtime):
     ids=["threads", "several a host", "unconfined jobs", "sockets", "a job across sockets"],
 )
 def test_each_kind_of_worker_gets_its_share(workers, threads):
-    roster = Roster(Supply(None, 1), 1, None)
+    crew = Crew(None, 1)
     for index, (host, first, last, allowance, job, slots) in enumerate(workers):
         profile = checks.Profile(
             host=host,
@@ -166,9 +165,9 @@ def test_each_kind_of_worker_gets_its_share(workers, threads):
             gpu_worker=False,
             gpu_problem=None,
         )
-        roster.members[str(index)] = Member(name=str(index), slots=slots, profile=profile)
-    roster.require_backend("cpu")
-    assert [member.threads for member in roster.members.values()] == threads
+        crew.members[str(index)] = Member(name=str(index), slots=slots, profile=profile)
+    crew.require_backend("cpu")
+    assert [member.threads for member in crew.members.values()] == threads
 
 
 def test_the_performance_report_is_saved(client, tmp_path):

@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -24,6 +25,7 @@ class Profile:
     gpu_problem: str | None
 
 
+@cache
 def version() -> str:
     """Name what must agree for a pickled call to mean the same on both sides."""
     try:

@@ -19,15 +19,15 @@ from distributed.core import Status
 
 from chipmill.errors import require
 from chipmill.runtime import gpus, hosting, limits
+from chipmill.runtime.crew import Crew
 from chipmill.runtime.local import cluster_options
 from chipmill.runtime.processes import ENVIRONMENT
 from chipmill.runtime.settings import ClusterSettings
-from chipmill.runtime.supply import Supply
 
 _PRE_SPAWN = "distributed.nanny.pre-spawn-environ"
 
 
-class LocalGpus(Supply):
+class LocalGpus(Crew):
     """A `LocalCUDACluster`, whose nannies restart a worker that dies."""
 
     local = True

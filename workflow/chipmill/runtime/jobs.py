@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 import re
@@ -23,9 +24,9 @@ from distributed import Security
 
 from chipmill.errors import InputError, WorkError, require
 from chipmill.runtime import gpus, hosting, limits
+from chipmill.runtime.crew import Crew
 from chipmill.runtime.processes import ENVIRONMENT
 from chipmill.runtime.settings import Backend, ClusterSettings, JobQueueSettings
-from chipmill.runtime.supply import Supply
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class _Job:
     last_seen: float | None = None  # when it last had a worker
 
 
-class BatchJobs(Supply):
+class BatchJobs(Crew):
     """A scheduler in this process, always behind TLS, and jobs whose workers dial it."""
 
     def __init__(
@@ -108,7 +109,7 @@ class BatchJobs(Supply):
 
     def _replace(self, name: str) -> None:
         job = self._jobs.pop(name)
-        self._cancelling.append(self.in_background(job.handle.close()))
+        self._cancelling.append(self._in_background(job.handle.close()))
         if job.last_seen is None:
             self._barren += 1
             if not self._ever_joined or self._barren >= _MOST_BARREN_JOBS:
@@ -124,9 +125,9 @@ class BatchJobs(Supply):
         cluster, name = self.client.cluster, f"job{self._serial}"
         self._serial += 1
         # Not `cluster.scale`, which hides a refused submission and never replaces a job.
-        spec = cluster.new_spec
+        (spec,) = cluster.new_worker_spec().values()
         handle = spec["cls"](cluster.scheduler_address, name=name, **spec["options"])
-        job = self._jobs[name] = _Job(handle, self.in_background(handle.start()))
+        job = self._jobs[name] = _Job(handle, self._in_background(handle.start()))
         try:
             job.submitted.result()
         except (OSError, RuntimeError, ValueError) as error:
@@ -136,10 +137,13 @@ class BatchJobs(Supply):
             ) from error
         log.info("Submitted job %s", handle.job_id)
 
+    def _in_background(self, coroutine: Any) -> futures.Future[None]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self.client.loop.asyncio_loop)
+
     def _cancel_all(self) -> None:
         # An interrupted submission has no id to cancel until it returns.
         futures.wait([job.submitted for job in self._jobs.values()], _SECONDS_TO_CANCEL)
-        self._cancelling += [self.in_background(job.handle.close()) for job in self._jobs.values()]
+        self._cancelling += [self._in_background(job.handle.close()) for job in self._jobs.values()]
         if futures.wait(self._cancelling, _SECONDS_TO_CANCEL).not_done:
             log.warning("The batch system is slow to cancel jobs; check that none is left.")
 

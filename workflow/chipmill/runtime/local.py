@@ -12,9 +12,9 @@ from distributed import LocalCluster
 
 from chipmill.errors import WorkError
 from chipmill.runtime import hosting, limits
+from chipmill.runtime.crew import Crew
 from chipmill.runtime.processes import WorkerProcess
 from chipmill.runtime.settings import ClusterSettings
-from chipmill.runtime.supply import Supply
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def cluster_options(settings: ClusterSettings) -> dict[str, Any]:
     }
 
 
-class LocalCpus(Supply):
+class LocalCpus(Crew):
     """A `LocalCluster` whose workers are these processes, each restarted if it dies."""
 
     local = True

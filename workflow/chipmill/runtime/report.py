@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,15 +27,15 @@ def check_destination(file: Path) -> None:
 @contextmanager
 def performance_report(client: Any, file: Path) -> Iterator[None]:
     """Save a report of the block if it succeeds. Failing to save it does not fail the run."""
-    start = time.time()
-    client.get_task_stream(start=0, stop=0)  # starts the record
+    from distributed import performance_report as recording
+
+    report = recording(filename=file, mode="inline")
+    with client.as_current():
+        report.__enter__()
     yield
     try:
-        # `distributed.performance_report` would need this to be the process's default client.
-        page = client.sync(
-            client.scheduler.performance_report, start=start, last_count=0, code="", mode="inline"
-        )
-        file.write_text(page, encoding="utf-8")
+        with client.as_current():
+            report.__exit__(None, None, None)
     except Exception as error:
         log.warning("The performance report was not saved to %s: %s", file, error)
     else:

@@ -19,8 +19,8 @@ from chipmill.runtime.settings import Backend, ClusterSettings
 from chipmill.runtime.worker import Task
 
 if TYPE_CHECKING:
-    from chipmill.runtime.roster import Roster
-    from chipmill.runtime.supply import Supply
+    from chipmill.runtime.crew import Crew
+    from chipmill.runtime.tasks import Runner
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Runtime:
         self._external = client is not None or settings.scheduler is not None
         self._stack = ExitStack()
         self._backend: Backend | None = None
-        self._roster: Roster | None = None
+        self._runner: Runner | None = None
         self._processes: list[WorkerProcess] = []
         self._imports: Sequence[str] = ()
 
@@ -49,7 +49,7 @@ class Runtime:
         return self
 
     def __exit__(self, *failure: Any) -> None:
-        self._roster = None
+        self._runner = None
         self._stack.__exit__(*failure)
 
     @property
@@ -57,8 +57,8 @@ class Runtime:
         """The backend, chosen and logged on first use. Raises InputError if it cannot be had."""
         if self._backend is None:
             backend, reason = self._choose_backend()
-            if self._roster:
-                self._roster.require_backend(backend)
+            if self._runner:
+                self._runner.crew.require_backend(backend)
             log.info("Backend: %s (%s)", backend, reason)
             self._backend = backend
         return self._backend
@@ -69,7 +69,7 @@ class Runtime:
         Optional, instant, and harmless if no cluster follows.
         """
         self._imports = modules
-        elsewhere = self._external or self._settings.jobqueue or self._roster
+        elsewhere = self._external or self._settings.jobqueue or self._runner
         backend = self._settings.backend
         if not elsewhere and (
             backend == "cpu" or (backend == "auto" and not gpus.inventory().gpus)
@@ -83,8 +83,8 @@ class Runtime:
         folder that does is checked.
         """
         places = (_nearest_existing(path) for path in paths)
-        if self._roster:
-            self._roster.require_paths(places)
+        if self._runner:
+            self._runner.crew.require_paths(places)
         else:
             self._open(max(tasks, 1), places)
 
@@ -100,28 +100,24 @@ class Runtime:
         if count and not light:
             self.start(tasks=count)
         with progress.phase(label, total) as advance:
-            if self._roster is None:
+            if self._runner:
+                yield from self._runner.results(tasks, advance)
+            else:
                 yield from (_run_here(task, advance) for task in tasks)
-                return
-            from chipmill.runtime.dispatch import Dispatcher
-
-            with closing(Dispatcher(self._roster, tasks, advance)) as dispatcher:
-                self._stack.callback(dispatcher.close)  # the caller may abandon this generator
-                yield from dispatcher.results()
 
     def on_each_worker(self, function: Callable[..., T], *args: Any) -> dict[str, T]:
         """Call the function once on every worker, and return its results by worker name.
 
         A worker that joins later makes the same call before its first task.
         """
-        return (self._roster or self._open(sys.maxsize)).on_each(function, args)
+        return (self._runner or self._open(sys.maxsize)).prepare((function, args))
 
     def _choose_backend(self) -> tuple[Backend, str]:
         asked, jobqueue = self._settings.backend, self._settings.jobqueue
         if asked == "cpu":
             return "cpu", "as asked"
         if self._external:
-            members = (self._roster or self._open(1)).members.values()
+            members = (self._runner or self._open(1)).crew.members.values()
             if asked == "cuda":
                 return "cuda", "as asked"
             if all(member.profile and member.profile.gpu_worker for member in members):
@@ -133,38 +129,36 @@ class Runtime:
             return "cpu", "the jobs ask for no GPU"
         return _local_backend(insist=asked == "cuda")
 
-    def _open(self, tasks: int, paths: Iterable[str] = ()) -> Roster:
+    def _open(self, tasks: int, paths: Iterable[str] = ()) -> Runner:
         settings = self._settings
         if settings.performance_report:
             report.check_destination(settings.performance_report)
-        supply = self._supply(tasks)
-        from chipmill.runtime.roster import Roster
+        crew = self._crew(tasks)
+        from chipmill.runtime.tasks import Runner
 
-        roster = Roster(
-            supply, settings.wait, "cuda" if settings.backend == "cuda" else self._backend
-        )
-        roster.require_paths(paths)
-        roster.wait_for(supply.wanted)
-        members = roster.members.values()
+        crew.backend = "cuda" if settings.backend == "cuda" else self._backend
+        crew.require_paths(paths)
+        crew.wait_for(crew.wanted, settings.wait)
+        members = crew.members.values()
         threads = sum(member.threads * member.slots for member in members)
         log.info("Cluster: %s, %s", counted(len(members), "worker"), counted(threads, "thread"))
         if settings.performance_report:
             self._stack.enter_context(
-                report.performance_report(supply.client, settings.performance_report)
+                report.performance_report(crew.client, settings.performance_report)
             )
-        self._roster = roster
-        return roster
+        self._runner = self._stack.enter_context(closing(Runner(crew, settings.wait)))
+        return self._runner
 
-    def _supply(self, tasks: int) -> Supply:
+    def _crew(self, tasks: int) -> Crew:
         settings, stack = self._settings, self._stack
         if self._external:
             from chipmill.runtime import external
-            from chipmill.runtime.supply import Supply
+            from chipmill.runtime.crew import Crew
 
             if self._client is not None:
-                return Supply(external.borrow(self._client), settings.workers or 1)
+                return Crew(external.borrow(self._client), settings.workers or 1)
             client = external.connect(str(settings.scheduler), settings.wait, stack)
-            return Supply(client, settings.workers or 1)
+            return Crew(client, settings.workers or 1)
         backend = self.backend
         if settings.jobqueue:
             from chipmill.runtime.jobs import BatchJobs

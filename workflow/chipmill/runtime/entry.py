@@ -1,0 +1,116 @@
+"""A call's arrival on a worker: what runs before it, and what it reports to the driver."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import pickle
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+from distributed import Worker, get_worker
+from distributed.metrics import context_meter
+
+from chipmill.errors import ChipmillError, WorkError
+from chipmill.runtime import checks, limits
+from chipmill.runtime.worker import Host, hosted_by
+
+Call = tuple[Callable[..., Any], tuple[Any, ...]]
+
+_prepared: set[tuple[str, str, int]] = set()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Terms:
+    """What every call of a run takes along."""
+
+    topic: str  # where progress and the log are reported
+    release: str
+    driver: tuple[str, int]
+    log_level: int
+    threads: dict[str, int]  # by worker's address
+    preparations: tuple[Call, ...]  # each runs on a worker before its first task
+
+
+def this_process() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()
+
+
+def as_task(call: Call, terms: Terms) -> tuple[Callable[[bytes], Any], bytes]:
+    """Return a function and its argument to submit. Neither makes a scheduler need chipmill."""
+
+    def enter(packed: bytes) -> Any:  # nested, so that it is sent as code and not by name
+        run, arguments = pickle.loads(packed)
+        return run(*arguments)
+
+    return enter, cloudpickle.dumps((_run_task, (call, terms)))
+
+
+def _run_task(call: Call, terms: Terms) -> Any:
+    worker = get_worker()
+    key = worker.get_current_task()
+    # The driver looks at a new worker only after Dask may have given it a task.
+    if checks.version() != terms.release:
+        raise WorkError(f"Worker {worker.name} has {checks.version()}, not {terms.release}.")
+
+    def stopped() -> bool:
+        # Dask cannot stop a thread, but it marks a task that nobody wants any more, which
+        # includes one whose driver was killed.
+        task = worker.state.tasks.get(key)
+        return task is None or task.state == "cancelled" or worker.status.name.startswith("clos")
+
+    def report(fraction: float) -> None:
+        worker.log_event(terms.topic, {"key": key, "worker": worker.address, "done": fraction})
+
+    report(0.0)
+    host = Host(threads=_threads(worker, terms), report=report, stopped=stopped)
+    result = _hosted(call, terms, worker, host)
+    for monitor in host.monitors:
+        for stage, seconds in dict(monitor.seconds).items():
+            context_meter.digest_metric(stage, seconds, "seconds")
+    return result
+
+
+async def prepare(terms: Terms, dask_worker: Worker) -> Any:
+    """Make the last preparation, in a thread, since `Client.run` would hold up the heartbeats."""
+    host = Host(threads=_threads(dask_worker, terms))
+    return await asyncio.to_thread(_hosted, None, terms, dask_worker, host)
+
+
+def _threads(worker: Worker, terms: Terms) -> int:
+    return terms.threads.get(worker.address) or max(1, limits.cores() // worker.state.nthreads)
+
+
+def _hosted(call: Call | None, terms: Terms, worker: Worker, host: Host) -> Any:
+    """An expected error is returned, so that Dask logs no traceback for it."""
+    logger, forwarder, result = logging.getLogger("chipmill"), _Forwarder(worker, terms), None
+    if this_process() != terms.driver:
+        logger.setLevel(terms.log_level)
+        logger.addHandler(forwarder)
+    try:
+        with hosted_by(host):
+            for number, (function, args) in enumerate(terms.preparations):
+                if (mark := (terms.topic, worker.address, number)) not in _prepared:
+                    result = function(*args)
+                    _prepared.add(mark)
+            return call[0](*call[1]) if call else result
+    except ChipmillError as error:
+        return error
+    finally:
+        logger.removeHandler(forwarder)
+
+
+class _Forwarder(logging.Handler):
+    """`Client.forward_logging` echoes without end if a worker shares the driver's process."""
+
+    def __init__(self, worker: Worker, terms: Terms) -> None:
+        super().__init__(terms.log_level)
+        self._worker, self._topic = worker, terms.topic
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = record.name, record.levelno, record.getMessage()
+        self._worker.log_event(self._topic, {"line": line})

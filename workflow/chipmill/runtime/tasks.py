@@ -1,0 +1,178 @@
+"""Running tasks on a cluster. Dask places them, and runs again one whose worker dies."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import time
+import uuid
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from distributed import Future, KilledWorker, as_completed
+
+from chipmill.errors import ChipmillError, WorkError
+from chipmill.progress import Advance
+from chipmill.runtime import checks, entry
+from chipmill.runtime.crew import Crew, scheduler_lost
+from chipmill.runtime.worker import Task
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+_SECONDS_BETWEEN_POLLS = 0.01
+
+
+@dataclass(slots=True)
+class _Flight:
+    task: Task[Any]
+    future: Future[Any]
+    worker: str | None = None
+    done: float = 0.0  # as much of it as the progress bar shows
+
+
+class Runner:
+    """Runs calls on a crew, and relays what they report. `close` stops those still running."""
+
+    def __init__(self, crew: Crew, wait: float) -> None:
+        self.crew, self._wait = crew, wait
+        self._topic = f"chipmill-{uuid.uuid4().hex}"
+        self._preparations: tuple[entry.Call, ...] = ()
+        self._flights: dict[str, _Flight] = {}
+        self._reports: queue.SimpleQueue[tuple[float, dict[str, Any]]] = queue.SimpleQueue()
+        self._logged: set[tuple[Any, ...]] = set()
+        # A client keeps the handler for good, so it holds the queue and not all of this.
+        crew.client.subscribe_topic(self._topic, self._reports.put)
+
+    def close(self) -> None:
+        self._release()
+        self._relay(lambda amount: None)
+        if self.crew.client.status == "running":
+            with suppress(OSError, ValueError):
+                self.crew.client.unsubscribe_topic(self._topic)
+
+    def prepare(self, call: entry.Call) -> dict[str, Any]:
+        """Make a call on every worker, and on each later one before its first task."""
+        self.crew.wait_for(1, self._wait)
+        self._preparations += (call,)
+        answers = self.crew.ask(self.crew.members, entry.prepare, self._terms())
+        for answer in answers.values():
+            if isinstance(answer, BaseException):
+                raise answer
+        if not answers:
+            raise WorkError(f"The workers died when they were checked. {self.crew.advice}.")
+        return {self.crew.members[address].name: answer for address, answer in answers.items()}
+
+    def results(self, tasks: Iterable[Task[Any]], advance: Advance) -> Iterator[Any]:
+        """Keep a task in flight for each slot, so that none queues behind a long one."""
+        tasks, next_look = iter(tasks), 0.0
+        finished = as_completed(loop=self.crew.client.loop, with_results=True, raise_errors=False)
+        try:
+            self._submit(tasks, finished)
+            while self._flights:
+                self._relay(advance)
+                if finished.has_ready():
+                    future, outcome = next(finished)
+                    result = self._land(future, outcome, advance)
+                    self._submit(tasks, finished)  # first, so that the worker is busy meanwhile
+                    yield result
+                elif time.monotonic() < next_look:
+                    time.sleep(_SECONDS_BETWEEN_POLLS)
+                else:
+                    self._look()
+                    self._submit(tasks, finished)
+                    next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        finally:
+            self._release()
+
+    def _terms(self) -> entry.Terms:
+        return entry.Terms(
+            topic=self._topic,
+            release=checks.version(),
+            driver=entry.this_process(),
+            log_level=logging.getLogger("chipmill").getEffectiveLevel(),
+            threads={address: member.threads for address, member in self.crew.members.items()},
+            preparations=self._preparations,
+        )
+
+    def _submit(self, tasks: Iterator[Task[Any]], finished: Any) -> None:
+        slots = max(1, sum(member.slots for member in self.crew.members.values()))
+        for task in islice(tasks, max(0, slots - len(self._flights))):
+            if self.crew.client.status != "running":
+                raise scheduler_lost(OSError("the connection closed"))
+            key, call = _key(task), entry.as_task((task.function, task.args), self._terms())
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Sending large graph")
+                self._flights[key] = _Flight(task, self.crew.client.submit(*call, key=key))
+            finished.add(self._flights[key].future)
+            self.crew.working = True
+
+    def _look(self) -> None:
+        self.crew.look()
+        for flight in self._flights.values():
+            if (
+                flight.worker
+                and flight.worker not in self.crew.members
+                and not flight.future.done()
+            ):
+                self._lost_worker(flight)
+        if not self.crew.members:
+            self.crew.wait_for(1, self._wait)
+
+    def _lost_worker(self, flight: _Flight) -> None:
+        flight.worker, task = None, flight.task
+        log.warning("The worker running %s %s has gone; it will run again.", task.kind, task.name)
+
+    def _land(self, future: Future[Any], result: Any, advance: Advance) -> Any:
+        self._relay(advance)
+        flight = self._flights[str(future.key)]
+        # A worker that is unfit says more than what its task made of it.
+        if flight.worker not in self.crew.members:
+            self.crew.look()
+        if future.cancelled():
+            raise scheduler_lost(OSError("it cancelled a task"))
+        if future.status == "error" and isinstance(result[1], KilledWorker):
+            raise WorkError(
+                f"{result[1].allowed_failures + 1} workers died while running {flight.task.kind} "
+                f"{flight.task.name}. It may need more memory or time than they have, or one of "
+                "its files may crash the decoder. Finished work is kept, and a rerun resumes."
+            )
+        if future.status == "error":
+            raise result[1].with_traceback(result[2])
+        if isinstance(result, ChipmillError):
+            raise result
+        self._show(self._flights.pop(str(future.key)), 1.0, advance)
+        future.release()
+        return result
+
+    def _release(self) -> None:
+        while self._flights:
+            self._flights.popitem()[1].future.release()
+
+    def _relay(self, advance: Advance) -> None:
+        while not self._reports.empty():
+            _, report = self._reports.get()
+            if line := tuple(report.get("line", ())):
+                if line not in self._logged:
+                    self._logged.add(line)
+                    logging.getLogger(line[0]).log(line[1], "%s", line[2])
+            elif flight := self._flights.get(report["key"]):
+                if flight.worker not in (None, report["worker"]):
+                    self._lost_worker(flight)
+                flight.worker = report["worker"]
+                self._show(flight, report["done"], advance)
+
+    def _show(self, flight: _Flight, done: float, advance: Advance) -> None:
+        if done > flight.done:
+            advance((done - flight.done) * flight.task.weight)
+            flight.done = done
+
+
+def _key(task: Task[Any]) -> str:
+    # Dask groups keys by their leading words of letters, which such a name would extend.
+    joint = "-_" if task.name.partition("-")[0].isalpha() else "-"
+    return f"{task.kind}{joint}{task.name}-{uuid.uuid4().hex[:12]}"
