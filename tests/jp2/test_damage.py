@@ -98,6 +98,15 @@ def test_a_hole_in_the_image_data_raises(tmp_path, filling, count):
         read_all(raster, count)
 
 
+def test_a_long_run_of_empty_packets_is_no_hole(tmp_path):
+    pixels = np.full((1024, 1024), 900, np.uint16)
+    path = write_indexed(tmp_path / "flat.jp2", pixels, tile=1024, precinct=16)
+    data = path.read_bytes()
+    assert b"\x80" * 2048 in data
+    path.write_bytes(data.replace(b"\x80" * 2048, bytes(2048)))
+    assert_all_exact(describe(path), pixels)
+
+
 def test_index_entries_that_err_but_add_up_raise(tmp_path):
     path, raster, data = make(tmp_path, "plain.jp2")
     last = [at for at in places_of(data, PLT) if 0 < data[at] < 127][2:]

@@ -1,8 +1,11 @@
 """ESA's own files, which another encoder wrote, against GDAL."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import rasterio
+from imagecodecs import jpeg2k_decode
 
 from chipmill.rasters.blocks import BlockReader
 from chipmill.rasters.jp2.decoder import instruction_set
@@ -14,11 +17,7 @@ pytestmark = pytest.mark.usefixtures("always_thin")
 def check(path, choose, counts):
     """Check whole and thinned tiles, on our own decoder and through OpenJPEG."""
     raster, random = describe(path), np.random.default_rng(0)
-    with (
-        BlockReader(raster) as reader,
-        BlockReader(raster, "openjpeg") as other,
-        rasterio.open(path) as file,
-    ):
+    with BlockReader(raster) as reader, rasterio.open(path) as file:
         for window in choose(windows(raster)):
             rows = window.row, window.row + window.height
             expected = file.read(1, window=(rows, (window.col, window.col + window.width)))
@@ -33,7 +32,10 @@ def check(path, choose, counts):
                     if len(held):
                         wanted[tuple(random.choice(held) * wanted.shape // expected.shape)] = True
                     assert_exact(reader, window, wanted, expected)
-                assert_exact(other, window, wanted, expected)
+                thinned = SimpleNamespace(
+                    read=lambda *block: jpeg2k_decode(reader.codestream(*block))
+                )
+                assert_exact(thinned, window, wanted, expected)
 
 
 @pytest.mark.parametrize(

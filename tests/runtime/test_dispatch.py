@@ -7,10 +7,11 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from dask.utils import key_split
+from distributed import Client, LocalCluster
 
 from chipmill import progress
 from chipmill.errors import InputError
-from chipmill.runtime import checks, limits, worker
+from chipmill.runtime import checks, entry, limits, worker
 from chipmill.runtime.crew import Crew, Member
 from chipmill.runtime.session import Runtime
 from chipmill.runtime.settings import ClusterSettings
@@ -168,6 +169,25 @@ def test_each_kind_of_worker_gets_its_share(workers, threads):
         crew.members[str(index)] = Member(name=str(index), slots=slots, profile=profile)
     crew.require_backend("cpu")
     assert [member.threads for member in crew.members.values()] == threads
+
+
+def test_a_gpu_worker_with_several_threads_runs_one_task_at_a_time(tmp_path):
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
+    with (
+        LocalCluster(n_workers=1, threads_per_worker=3, processes=False, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        terms = entry.Terms(
+            topic="test",
+            release=checks.version(),
+            driver=entry.this_process(),
+            log_level=logging.INFO,
+            threads={},
+            on_gpus=True,
+            preparations=(),
+        )
+        call = entry.as_task((tasks.alone_in, (tmp_path,)), terms)
+        assert all(client.gather([client.submit(*call, pure=False) for _ in range(3)]))
 
 
 def test_the_performance_report_is_saved(client, tmp_path):

@@ -78,6 +78,14 @@ def hold(folder):
     return os.getpid()
 
 
+def alone_in(folder):
+    (mark := folder / str(threading.get_ident())).touch()
+    time.sleep(0.1)
+    found = list(folder.iterdir())
+    mark.unlink()
+    return found == [mark]
+
+
 def until(condition, seconds=90, pause=0.05):
     """Return the condition's first true value."""
     deadline = time.monotonic() + seconds

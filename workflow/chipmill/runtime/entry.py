@@ -7,7 +7,10 @@ import logging
 import os
 import pickle
 import socket
+import threading
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +25,7 @@ from chipmill.runtime.worker import Host, hosted_by
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 _prepared: set[tuple[str, str, int]] = set()
+_gpus: dict[str, threading.Lock] = defaultdict(threading.Lock)  # by worker
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +37,7 @@ class Terms:
     driver: tuple[str, int]
     log_level: int
     threads: dict[str, int]  # by worker's address
+    on_gpus: bool
     preparations: tuple[Call, ...]  # each runs on a worker before its first task
 
 
@@ -68,7 +73,9 @@ def _run_task(call: Call, terms: Terms) -> Any:
 
     report(0.0)
     host = Host(threads=_threads(worker, terms), report=report, stopped=stopped)
-    result = _hosted(call, terms, worker, host)
+    # A card takes one tile at a time, however many threads its worker was given.
+    with _gpus[worker.address] if terms.on_gpus else nullcontext():
+        result = _hosted(call, terms, worker, host)
     for monitor in host.monitors:
         for stage, seconds in dict(monitor.seconds).items():
             context_meter.digest_metric(stage, seconds, "seconds")

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 from distributed import Future, KilledWorker, as_completed
@@ -43,6 +42,7 @@ class Runner:
         self._topic = f"chipmill-{uuid.uuid4().hex}"
         self._preparations: tuple[entry.Call, ...] = ()
         self._flights: dict[str, _Flight] = {}
+        self._next: Task[Any] | None = None
         self._reports: queue.SimpleQueue[tuple[float, dict[str, Any]]] = queue.SimpleQueue()
         self._logged: set[tuple[Any, ...]] = set()
         # A client keeps the handler for good, so it holds the queue and not all of this.
@@ -70,6 +70,7 @@ class Runner:
     def results(self, tasks: Iterable[Task[Any]], advance: Advance) -> Iterator[Any]:
         """Keep a task in flight for each slot, so that none queues behind a long one."""
         tasks, next_look = iter(tasks), 0.0
+        self._next = next(tasks, None)
         finished = as_completed(loop=self.crew.client.loop, with_results=True, raise_errors=False)
         try:
             self._submit(tasks, finished)
@@ -96,12 +97,13 @@ class Runner:
             driver=entry.this_process(),
             log_level=logging.getLogger("chipmill").getEffectiveLevel(),
             threads={address: member.threads for address, member in self.crew.members.items()},
+            on_gpus=self.crew.backend == "cuda",
             preparations=self._preparations,
         )
 
     def _submit(self, tasks: Iterator[Task[Any]], finished: Any) -> None:
         slots = max(1, sum(member.slots for member in self.crew.members.values()))
-        for task in islice(tasks, max(0, slots - len(self._flights))):
+        while (task := self._next) and len(self._flights) < slots:
             if self.crew.client.status != "running":
                 raise scheduler_lost(OSError("the connection closed"))
             key, call = _key(task), entry.as_task((task.function, task.args), self._terms())
@@ -110,6 +112,7 @@ class Runner:
                 self._flights[key] = _Flight(task, self.crew.client.submit(*call, key=key))
             finished.add(self._flights[key].future)
             self.crew.working = True
+            self._next = next(tasks, None)  # made ready while the workers are busy
 
     def _look(self) -> None:
         self.crew.look()
@@ -136,11 +139,7 @@ class Runner:
         if future.cancelled():
             raise scheduler_lost(OSError("it cancelled a task"))
         if future.status == "error" and isinstance(result[1], KilledWorker):
-            raise WorkError(
-                f"{result[1].allowed_failures + 1} workers died while running {flight.task.kind} "
-                f"{flight.task.name}. It may need more memory or time than they have, or one of "
-                "its files may crash the decoder. Finished work is kept, and a rerun resumes."
-            )
+            raise self._deadly(result[1].allowed_failures + 1)
         if future.status == "error":
             raise result[1].with_traceback(result[2])
         if isinstance(result, ChipmillError):
@@ -148,6 +147,17 @@ class Runner:
         self._show(self._flights.pop(str(future.key)), 1.0, advance)
         future.release()
         return result
+
+    def _deadly(self, deaths: int) -> WorkError:
+        # Dask also blames a task that only waited on those workers, and tells of each in turn.
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        tasks = [each.task for each in self._flights.values() if each.future.status == "error"]
+        names = " or ".join(f"{task.kind} {task.name}" for task in tasks)
+        return WorkError(
+            f"{deaths} workers died while running {names}. It may need more memory or time than "
+            "they have, or one of its files may crash the decoder. Finished work is kept, and a "
+            "rerun resumes."
+        )
 
     def _release(self) -> None:
         while self._flights:

@@ -30,7 +30,8 @@ class Jp2Reader:
 
     def tile(self, window: Window, wanted: Bools | None) -> Tile | None:
         """Fetch a tile for `decoder.decode`."""
-        if (tile := self._fetch(window, wanted)) is None:
+        # As a check of our decoder, OpenJPEG gets whole tiles, whose packets we have not touched.
+        if (tile := self._fetch(window, wanted if self._asked == "auto" else None)) is None:
             return None
         if self._asked == "openjpeg":
             self._tell("OpenJPEG, as asked")

@@ -94,7 +94,7 @@ class Tiles:
             spans = edges[np.diff(needed, prepend=False, append=False)].reshape(-1, 2).tolist()
             lengths = lengths * needed
         data = np.frombuffer(b"".join(read_spans(self._source, spans)), np.uint8)
-        if packets.is_overwritten(data):
+        if packets.is_overwritten(data) and packets.is_overwritten(_filled(data, lengths)):
             raise Damaged("part of its image data has been overwritten")
         return Tile(
             header=header,
@@ -147,3 +147,8 @@ class Tiles:
         if lengths is not None and (lengths.min() < 1 or offset + 2 + lengths.sum() != end):
             raise Damaged(f"tile {tile} and its packet index disagree")
         return offset + 2, end, lengths
+
+
+def _filled(data: Array, lengths: Ints) -> Array:
+    """Leave out the empty packets, a long run of which may be written as zeros."""
+    return np.delete(data, np.cumsum(lengths)[lengths == 1] - 1)
