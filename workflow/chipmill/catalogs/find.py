@@ -16,7 +16,7 @@ from chipmill.catalogs.items import linked
 from chipmill.catalogs.layouts import Report, described, stack_assets
 from chipmill.catalogs.local import LocalFinder, without_claimed
 from chipmill.catalogs.product import Product
-from chipmill.catalogs.walk import walk
+from chipmill.catalogs.walk import folders_under
 from chipmill.errors import ChipmillError, InputError, ReadError
 from chipmill.model.scene import File
 
@@ -86,7 +86,7 @@ def _matches(pattern: str) -> list[str]:
     if not stars or head[-1:] not in ("", "/"):
         return sorted(glob.glob(pattern))  # noqa: PTH207
     tops = glob.glob(head) if head else ["."]  # noqa: PTH207
-    folders = [folder for top in tops for folder, _ in walk(Path(top), lambda _: None)]
+    folders = [folder for top in tops for folder in folders_under(Path(top), lambda _: None)]
     return sorted({x for folder in folders for x in _matches(f"{glob.escape(str(folder))}/{rest}")})
 
 

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from chipmill.catalogs import names
 from chipmill.catalogs.product import Asset
 from chipmill.errors import InputError
-from chipmill.model.grid import Grid
 from chipmill.model.scene import Raster
 from chipmill.rasters import files
 from chipmill.rasters.gdal import open_header
+from chipmill.rasters.headers import crs_name, grid_of, raster_of
 from chipmill.rasters.jp2.header import is_cut
 
-# A Sentinel-2 tile has 10,980 pixels a side.
-MAX_SIDE = 1_000_000
 # Reaching the end of a larger member of a zip may mean inflating all of it.
 _MOST_INFLATED = 8 * 2**20
 
@@ -44,26 +40,15 @@ def read_header(asset: Asset) -> RasterHeader:
             cheap = file.member is None or source.size <= _MOST_INFLATED
             cut_off = is_cut(source, read_tail=cheap)
         try:
-            grid, dtype = _grid(dataset), _dtype(dataset, index)
+            grid = grid_of(dataset)
+            _check_dtype(dataset.dtypes[index - 1])
         except InputError as error:
             if cut_off:
                 raise files.damaged(file, "it is cut off") from None
             raise InputError(f"{file}: {error}") from None
-        nodata = dataset.nodatavals[index - 1]
-        raster = Raster(
-            file=file,
-            index=index,
-            grid=grid,
-            block_height=dataset.block_shapes[index - 1][0],
-            block_width=dataset.block_shapes[index - 1][1],
-            driver=dataset.driver,
-            dtype=dtype,
-            nodata=int(nodata) if nodata is not None and float(nodata).is_integer() else None,
-            nbytes=source.size,
-            stamp=stamp,
-        )
+        raster = raster_of(dataset, file, index, grid, source.size, stamp)
         scale, offset = _scale_and_offset(dataset, index)
-        crs = _crs_name(dataset.crs.to_wkt())
+        crs = crs_name(dataset.crs.to_wkt())
     return RasterHeader(raster=raster, crs=crs, scale=scale, offset=offset, cut_off=cut_off)
 
 
@@ -98,35 +83,12 @@ def _index(dataset: Any, asset: Asset) -> int:
     )
 
 
-def _grid(dataset: Any) -> Grid:
-    width, turn_x, _, turn_y, height, _ = terms = tuple(dataset.transform)[:6]
-    if dataset.transform.is_identity or not all(map(math.isfinite, terms)):
-        raise InputError(
-            "it has no georeference. Keep any .aux.xml or world file beside it, or export it "
-            "again with one."
-        )
-    if not dataset.crs:
-        raise InputError("it has no CRS. Assign one, for example with `rio edit-info --crs`.")
-    if max(dataset.width, dataset.height) > MAX_SIDE:
-        raise InputError(f"it is past the limit of {MAX_SIDE:,} pixels a side. Cut it into tiles.")
-    # Rounding noise that moves no pixel by a millionth of its size is no rotation.
-    drift = max(abs(turn_x) * dataset.height, abs(turn_y) * dataset.width)
-    remedy = "Chips are never warped, so make it north-up first, for example with `rio warp`."
-    if drift > 1e-6 * abs(width):
-        raise InputError(f"its grid is rotated. {remedy}")
-    if width <= 0 or height >= 0:
-        raise InputError(f"its grid is {'south-up' if height >= 0 else 'mirrored'}. {remedy}")
-    return Grid.from_transform(dataset.transform, dataset.shape)
-
-
-def _dtype(dataset: Any, index: int) -> str:
-    dtype: str = dataset.dtypes[index - 1]
+def _check_dtype(dtype: str) -> None:
     if dtype not in ("uint8", "uint16"):
         raise InputError(
             f"its pixels are {dtype}, not the uint16 of a Sentinel-2 product. Use the original "
             "files, or convert it to uint16 with 0 for no data."
         )
-    return dtype
 
 
 def _scale_and_offset(dataset: Any, index: int) -> tuple[float | None, float | None]:
@@ -137,16 +99,6 @@ def _scale_and_offset(dataset: Any, index: int) -> tuple[float | None, float | N
     tags = dataset.tags(index)
     text = tags.get("BOA_ADD_OFFSET") or tags.get("RADIO_ADD_OFFSET") or ""
     return None, int(text) if re.fullmatch(r"-?\d{1,5}", text) else None
-
-
-@lru_cache(maxsize=256)
-def _crs_name(wkt: str) -> str:
-    from rasterio.crs import CRS
-
-    crs = CRS.from_wkt(wkt)
-    code = crs.to_epsg()
-    # PROJ also offers near matches, such as the same zone on another datum.
-    return f"EPSG:{code}" if code and CRS.from_epsg(code) == crs else wkt
 
 
 def _tiff_is_cut(dataset: Any, index: int, size: int) -> bool:

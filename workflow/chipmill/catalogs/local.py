@@ -11,7 +11,7 @@ from chipmill.catalogs import stac as catalogs
 from chipmill.catalogs.layouts import Grouping, Report, broken
 from chipmill.catalogs.product import Product
 from chipmill.catalogs.stac import Identity, identity
-from chipmill.catalogs.walk import is_ignored, walk
+from chipmill.catalogs.walk import folders_under, is_ignored
 from chipmill.errors import ChipmillError, InputError
 from chipmill.model.scene import File
 from chipmill.rasters import zips
@@ -150,7 +150,9 @@ class LocalFinder:
         )
 
     def _walk(self, top: Path, *, deep: bool = True) -> list[File]:
-        return [file for _, files in walk(top, self._report, deep=deep) for file in files]
+        return [
+            file for files in folders_under(top, self._report, deep=deep).values() for file in files
+        ]
 
 
 def without_claimed(products: list[Product]) -> list[Product]:

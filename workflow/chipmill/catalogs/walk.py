@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from chipmill.catalogs.layouts import Report
 from chipmill.catalogs.names import RESOLUTION_FOLDER
 from chipmill.model.scene import File
+from chipmill.rasters import folders
+from chipmill.rasters.folders import Entry, PathLike
 
 _STORES = (".zarr", ".zarr.partial")
 
@@ -19,44 +19,44 @@ def is_ignored(name: str) -> bool:
     return hidden or name == "__MACOSX" or name.endswith(_STORES)
 
 
-def walk(top: Path, report: Report, *, deep: bool = True) -> Iterator[tuple[Path, list[File]]]:
-    """Yield each folder once with its files, in a fixed order.
+def folders_under(top: Path, report: Report, *, deep: bool = True) -> dict[Path, list[File]]:
+    """Return each folder once with its files, in a fixed order.
 
     Links are followed last, so that a folder goes by its own name if it has one under `top`.
     Unless `deep`, only folders such as `R10m` are entered.
     """
-    seen = set()
-    folders: list[Path] = [top]
-    links: list[Path] = []
-    while folders or links:
-        folder = (folders or links).pop()
+    found: dict[Path, list[File]] = {}
+    seen, starts = set(), [top]
+
+    def is_wanted(entry: Entry) -> bool:
+        return not is_ignored(entry.name) and bool(deep or RESOLUTION_FOLDER.fullmatch(entry.name))
+
+    def entries(name: PathLike) -> list[Entry]:
+        folder = Path(name)
         try:
-            facts = folder.stat()
-            if (facts.st_dev, facts.st_ino) in seen:
-                continue
-            seen.add((facts.st_dev, facts.st_ino))
-            entries = sorted(os.scandir(folder), key=lambda entry: entry.name, reverse=True)
+            if (identity := ((facts := folder.stat()).st_dev, facts.st_ino)) in seen:
+                return []
+            seen.add(identity)
+            inside = folders.listing(folder)
         except OSError as error:
             report(f"{folder}: passed over: {error.strerror}.")
-            continue
-        if folder.name.upper().endswith(".SAFE") and not entries:
+            return []
+        if folder.name.upper().endswith(".SAFE") and not inside:
             report(f"{folder}: passed over: it is empty.")
-        files = []
-        for entry in entries:
+        found[folder] = []
+        links = (each for each in reversed(inside) if each.is_symlink() and folders.is_folder(each))
+        starts.extend(Path(link.path) for link in links if is_wanted(link))
+        return inside
+
+    while starts:
+        for entry in folders.walk(
+            starts.pop(), lambda e: is_wanted(e) and not e.is_symlink(), entries
+        ):
             if is_ignored(entry.name):
                 if entry.name.startswith("S2") and "_MSIL" in entry.name:
                     report(f"{entry.path}: passed over: products in Zarr are not read.")
-            elif not _is_folder(entry):
-                files.append(File(location=entry.path))
+            elif not folders.is_folder(entry):
+                found[Path(entry.path).parent].append(File(location=entry.path))
                 if entry.name.endswith(".SAFE"):
                     report(f"{entry.path}: passed over: it is a file or a broken link.")
-            elif deep or RESOLUTION_FOLDER.fullmatch(entry.name):
-                (links if entry.is_symlink() else folders).append(Path(entry.path))
-        yield folder, files
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # a link to itself
-        return False
+    return {folder: files[::-1] for folder, files in found.items()}

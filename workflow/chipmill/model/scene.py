@@ -91,8 +91,7 @@ class Scene:
 
     @property
     def epsg(self) -> int:
-        """The EPSG code, or 0 if the CRS has none."""
-        return int(self.crs[5:]) if self.crs and self.crs.startswith("EPSG:") else 0
+        return epsg_of(self.crs)
 
     @property
     def whole_grid(self) -> Grid:
@@ -104,3 +103,8 @@ class Scene:
     @property
     def rasters(self) -> tuple[Raster, ...]:
         return tuple(band.raster for band in self.bands) + ((self.scl,) if self.scl else ())
+
+
+def epsg_of(crs: str | None) -> int:
+    """Return the EPSG code that a CRS goes by, or 0."""
+    return int(crs[5:]) if crs and crs.startswith("EPSG:") else 0

@@ -12,19 +12,19 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from chipmill.errors import ReadError
+from chipmill.errors import InputError, ReadError
 from chipmill.model.arrays import Array
 from chipmill.model.grid import Grid
-from chipmill.model.scene import File, Raster
+from chipmill.model.scene import File, epsg_of
 from chipmill.progress import byte_size
 from chipmill.rasters.files import damaged, open_bytes, read_small
 from chipmill.rasters.gdal import is_gdals, open_raster
+from chipmill.rasters.headers import crs_name, grid_of, raster_of
 
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".jp2", ".bmp", ".webp")
 MAX_IMAGE_BYTES = 2**30
@@ -222,7 +222,9 @@ def _raster_header(file: File, dataset: Any) -> ImageHeader:
         white_level = 2 ** (int(bits or 8 * dtype.itemsize) - (dtype.kind == "i")) - 1
     if meanings[0] == "palette":
         dtype, channels, white_level = np.dtype(np.uint8), 3, 255
-    grid = _grid(dataset)
+    grid = None
+    with suppress(InputError):
+        grid = grid_of(dataset)
     header = ImageHeader(
         shape=(dataset.height, dataset.width, channels),
         dtype=dtype.name,
@@ -230,7 +232,7 @@ def _raster_header(file: File, dataset: Any) -> ImageHeader:
         alpha=channels in (2, 4) and meanings[-1] == "alpha",
         colour=meanings[0] == "palette" or meanings[:3] == ["red", "green", "blue"],
         grid=grid,
-        epsg=_epsg(dataset.crs.to_wkt()) if grid else 0,
+        epsg=epsg_of(crs_name(dataset.crs.to_wkt())) if grid else 0,
     )
     return _checked(file, header)
 
@@ -249,16 +251,8 @@ def _decode_raster(file: File, dataset: Any) -> Array:
 def _decode_band(file: File, dataset: Any) -> Array:
     from chipmill.rasters.blocks import BlockReader, batched, read_together, windows
 
-    raster = Raster(
-        file=file,
-        grid=Grid.from_transform((1, 0, 0, 0, -1, 0), dataset.shape),
-        block_height=dataset.block_shapes[0][0],
-        block_width=dataset.block_shapes[0][1],
-        driver=dataset.driver,
-        dtype=dataset.dtypes[0],
-        nbytes=0,
-        stamp="",
-    )
+    grid = Grid.from_transform((1, 0, 0, 0, -1, 0), dataset.shape)
+    raster = replace(raster_of(dataset, file, 1, grid, 0, ""), nodata=None)
     pixels = np.empty(dataset.shape, raster.dtype)
     with BlockReader(raster) as reader:
         for batch in batched(map(reader.request, windows(raster))):
@@ -266,17 +260,3 @@ def _decode_band(file: File, dataset: Any) -> Array:
                 window = request.window
                 pixels[window.row :, window.col :][: window.height, : window.width] = block
     return pixels
-
-
-def _grid(dataset: Any) -> Grid | None:
-    width, shear, _, tilt, height, _ = dataset.transform[:6]
-    if not dataset.crs or shear or tilt or not width > 0 > height:
-        return None
-    return Grid.from_transform(dataset.transform, dataset.shape)
-
-
-@lru_cache(maxsize=256)
-def _epsg(wkt: str) -> int:
-    from rasterio.crs import CRS
-
-    return CRS.from_wkt(wkt).to_epsg() or 0

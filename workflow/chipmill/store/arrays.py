@@ -193,7 +193,7 @@ class RaggedArray:
         return f"<{self.dtype} {self.shape}, where None varies by row>"
 
 
-def row_numbers(key: Any, length: int) -> Ints:
+def row_numbers(key: Any, length: int, *, from_end: bool = True) -> Ints:
     """Turn a number, numbers or a mask into row numbers, by NumPy's rules."""
     rows = np.asarray(key)
     if rows.dtype == bool:
@@ -202,7 +202,7 @@ def row_numbers(key: Any, length: int) -> Ints:
         return np.flatnonzero(rows)
     if rows.size and rows.dtype.kind not in "iu":
         raise IndexError(f"rows are chosen by whole numbers, a slice or a mask, not {rows.dtype}")
-    if (outside := rows[(rows < -length) | (rows >= length)]).size:
+    if (outside := rows[(rows < -length * from_end) | (rows >= length)]).size:
         raise IndexError(f"row {outside.flat[0]} is out of range for {length:,} rows")
     rows = rows.astype(np.int64)
     return np.where(rows < 0, rows + length, rows)

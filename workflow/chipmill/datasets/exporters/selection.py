@@ -12,7 +12,7 @@ import numpy as np
 from chipmill.errors import InputError
 from chipmill.model.arrays import Array, Ints
 from chipmill.progress import counted
-from chipmill.store.arrays import RaggedArray
+from chipmill.store.arrays import RaggedArray, row_numbers
 from chipmill.store.reading import Store
 from chipmill.store.status import in_split, with_pixels
 
@@ -109,13 +109,10 @@ def select(
 
 
 def _row_numbers(store: Store, rows: Sequence[int] | Ints) -> Ints:
-    numbers = np.atleast_1d(np.asarray(rows))
-    if numbers.dtype == bool and numbers.shape == (len(store),):
-        return np.flatnonzero(numbers)
-    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
+    try:
+        numbers = row_numbers(np.atleast_1d(np.asarray(rows)), len(store), from_end=False)
+    except IndexError as error:
+        raise InputError(f"{store.path}: {error}. Its rows are 0 to {len(store) - 1}.") from None
+    if numbers.ndim != 1:
         raise InputError("Choose rows by their SEQ numbers, or by a mask with a value for each.")
-    if (outside := numbers[(numbers < 0) | (numbers >= len(store))]).size:
-        raise InputError(
-            f"{store.path} has no row {outside[0]}. Its rows are 0 to {len(store) - 1}."
-        )
-    return numbers.astype(np.int64)
+    return numbers

@@ -13,9 +13,10 @@ from chipmill.datasets.importers import bigearthnet, imagefolder, npz, pairs, sp
 from chipmill.datasets.importers.engine import build_store
 from chipmill.datasets.importers.plan import ImportOptions
 from chipmill.datasets.importers.scanning import Scanner
-from chipmill.datasets.importers.sources import PathLike, expand, is_folder
+from chipmill.datasets.importers.sources import expand
 from chipmill.errors import InputError
 from chipmill.model.fingerprint import fingerprint
+from chipmill.rasters.folders import PathLike, is_folder
 from chipmill.runtime.session import Runtime
 from chipmill.runtime.settings import ClusterSettings
 from chipmill.store.build import Build

@@ -18,6 +18,7 @@ from chipmill.datasets.importers.plan import GRID, Dataset, ImportOptions, RowRe
 from chipmill.datasets.importers.scanning import Scanner
 from chipmill.errors import InputError
 from chipmill.model.schema import Split
+from chipmill.rasters.folders import is_folder
 from chipmill.rasters.images import SUFFIXES
 
 log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def _find(source: Path, several: bool, strays: list[str]) -> Iterator[_Image]:
     for folder, split in _split_folders(source, several, strays):
         for entry in files.entries(folder):
             is_class = _is_plain_folder(entry)
-            for file in files.walk(entry.path) if is_class else [entry]:
+            for file in files.files_under(entry.path) if is_class else [entry]:
                 if files.is_hidden(file.name) or not file.name.lower().endswith(SUFFIXES):
                     strays.append(file.path)
                 else:
@@ -88,7 +89,7 @@ def _find(source: Path, several: bool, strays: list[str]) -> Iterator[_Image]:
 
 
 def _is_plain_folder(entry: os.DirEntry[str]) -> bool:
-    return files.is_folder(entry) and not files.is_hidden(entry.name)
+    return is_folder(entry) and not files.is_hidden(entry.name)
 
 
 def _split_folders(
@@ -103,7 +104,7 @@ def _split_folders(
         return [(str(source), files.split_named(source.name) if several else None)]
     for entry in entries:
         if entry.path not in splits:
-            inside = files.walk(entry.path) if _is_plain_folder(entry) else [entry]
+            inside = files.files_under(entry.path) if _is_plain_folder(entry) else [entry]
             strays += [file.path for file in inside]
     return [(path, splits[path]) for path in sorted(splits, key=splits.__getitem__)]
 

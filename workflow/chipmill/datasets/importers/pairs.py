@@ -37,6 +37,7 @@ from chipmill.datasets.importers.scanning import Scanner
 from chipmill.errors import InputError
 from chipmill.model.arrays import Array
 from chipmill.model.schema import Split
+from chipmill.rasters.folders import is_folder
 from chipmill.rasters.images import ImageHeader
 
 log = logging.getLogger(__name__)
@@ -111,14 +112,14 @@ def plan(sources: Sequence[Path], options: ImportOptions, scanner: Scanner) -> D
 
 
 def _listings(source: Path) -> list[Path]:
-    if not files.is_folder(source):
+    if not is_folder(source):
         return [source]
     entries = [Path(e.path) for e in files.entries(source) if not files.is_hidden(e.name)]
     if source / _LIST in entries:
         return [source / _LIST]
     splits = [path for path in entries if files.split_named(path.name) is not None]
     splits.sort(key=lambda path: files.split_named(path.name) or 0)
-    found = [path for folder in splits if files.is_folder(folder) for path in _listings(folder)]
+    found = [path for folder in splits if is_folder(folder) for path in _listings(folder)]
     found = found or [path for path in entries if files.is_records(path.name)]
     if not found:
         raise InputError(f"{source} has no {_LIST}, which lists the pairs or their .tfrecords.")

@@ -21,12 +21,13 @@ from chipmill.model.arrays import Array
 from chipmill.model.scene import File
 from chipmill.model.schema import Split
 from chipmill.progress import counted
+from chipmill.rasters import folders
 from chipmill.rasters.files import damaged, read_small
+from chipmill.rasters.folders import PathLike
 from chipmill.text import decoded
 
 log = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), Split.TRAIN),
@@ -74,38 +75,21 @@ def is_hidden(name: str) -> bool:
 
 
 def entries(folder: PathLike) -> list[os.DirEntry[str]]:
-    """List a folder in order of name."""
     try:
-        with os.scandir(folder) as found:
-            return sorted(found, key=lambda entry: entry.name)
+        return folders.listing(folder)
     except OSError as error:
         raise InputError(
             f"{os.fspath(folder)} cannot be listed as a folder: {error.strerror}."
         ) from error
 
 
-def is_folder(path: PathLike) -> bool:
-    """Unlike `Path.is_dir`, never raise. A `DirEntry` answers without asking the disk."""
-    try:
-        return (path if isinstance(path, os.DirEntry) else Path(path)).is_dir()
-    except OSError:
-        return False
-
-
-def walk(
-    folder: PathLike, whole: Callable[[str], Any] = lambda name: False, above: tuple[str, ...] = ()
+def files_under(
+    folder: PathLike, whole: Callable[[str], Any] = lambda name: False
 ) -> Iterator[os.DirEntry[str]]:
-    """Yield the files under a folder, following links but not round in circles.
-
-    Hidden folders, and those whose name `whole` accepts, are yielded instead of entered.
-    """
-    if (real := os.path.realpath(folder)) in above:
-        return
-    for entry in entries(folder):
-        if is_hidden(entry.name) or whole(entry.name) or not is_folder(entry):
-            yield entry
-        else:
-            yield from walk(entry.path, whole, (*above, real))
+    """Hidden folders, and those whose name `whole` accepts, are yielded instead of entered."""
+    return folders.walk(
+        folder, lambda entry: not (is_hidden(entry.name) or whole(entry.name)), entries
+    )
 
 
 def report_strays(paths: Sequence[str]) -> int:

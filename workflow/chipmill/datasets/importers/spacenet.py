@@ -28,6 +28,7 @@ from chipmill.errors import InputError
 from chipmill.model.arrays import Array
 from chipmill.model.schema import Field
 from chipmill.progress import counted
+from chipmill.rasters.folders import is_folder
 from chipmill.rasters.images import ImageHeader
 
 log = logging.getLogger(__name__)
@@ -115,7 +116,7 @@ def _find(sources: Sequence[Path]) -> tuple[dict[str, dict[str, str]], list[str]
     found: dict[str, dict[str, str]] = {}
     strays, twins = [], []
     for source in sources:
-        for path in [e.path for e in files.walk(source)] if files.is_folder(source) else [source]:
+        for path in [e.path for e in files.files_under(source)] if is_folder(source) else [source]:
             name = Path(path).name
             for kind, pattern in _NAMES.items():
                 if not files.is_hidden(name) and (match := re.fullmatch(pattern, name, re.I)):

@@ -31,6 +31,7 @@ from chipmill.datasets.importers.plan import (
 from chipmill.datasets.importers.scanning import Scanner
 from chipmill.errors import InputError, ReadError
 from chipmill.model.schema import Field
+from chipmill.rasters.folders import is_folder
 
 _PATCH = re.compile(PATCH_NAME).fullmatch
 
@@ -84,10 +85,10 @@ def _find(sources: Sequence[Path]) -> _Found:
     for source in sources:
         if found.add(source.name, str(source)):
             continue
-        if not files.is_folder(source):
+        if not is_folder(source):
             found.records.append(str(source))
             continue
-        for entry in files.walk(source, whole=_PATCH):
+        for entry in files.files_under(source, whole=_PATCH):
             found.add(entry.name, entry.path)
     found.records = list(dict.fromkeys(found.records))
     return found

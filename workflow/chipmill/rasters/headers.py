@@ -1,0 +1,63 @@
+"""What an open dataset's header says, as our own values."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any
+
+from chipmill.errors import InputError
+from chipmill.model.grid import Grid
+from chipmill.model.scene import File, Raster
+
+# A Sentinel-2 tile has 10,980 pixels a side.
+MAX_SIDE = 1_000_000
+
+
+def raster_of(dataset: Any, file: File, index: int, grid: Grid, nbytes: int, stamp: str) -> Raster:
+    (height, width), nodata = dataset.block_shapes[index - 1], dataset.nodatavals[index - 1]
+    return Raster(
+        file=file,
+        index=index,
+        grid=grid,
+        block_height=height,
+        block_width=width,
+        driver=dataset.driver,
+        dtype=dataset.dtypes[index - 1],
+        nodata=int(nodata) if nodata is not None and float(nodata).is_integer() else None,
+        nbytes=nbytes,
+        stamp=stamp,
+    )
+
+
+def grid_of(dataset: Any) -> Grid:
+    """Raises `InputError`, without the file's name, unless it has a CRS and is north-up."""
+    width, turn_x, _, turn_y, height, _ = terms = tuple(dataset.transform)[:6]
+    if dataset.transform.is_identity or not all(map(math.isfinite, terms)):
+        raise InputError(
+            "it has no georeference. Keep any .aux.xml or world file beside it, or export it "
+            "again with one."
+        )
+    if not dataset.crs:
+        raise InputError("it has no CRS. Assign one, for example with `rio edit-info --crs`.")
+    if max(dataset.width, dataset.height) > MAX_SIDE:
+        raise InputError(f"it is past the limit of {MAX_SIDE:,} pixels a side. Cut it into tiles.")
+    # Rounding noise that moves no pixel by a millionth of its size is no rotation.
+    drift = max(abs(turn_x) * dataset.height, abs(turn_y) * dataset.width)
+    remedy = "Chips are never warped, so make it north-up first, for example with `rio warp`."
+    if drift > 1e-6 * abs(width):
+        raise InputError(f"its grid is rotated. {remedy}")
+    if width <= 0 or height >= 0:
+        raise InputError(f"its grid is {'south-up' if height >= 0 else 'mirrored'}. {remedy}")
+    return Grid.from_transform(dataset.transform, dataset.shape)
+
+
+@lru_cache(maxsize=256)
+def crs_name(wkt: str) -> str:
+    """Return a code such as "EPSG:32630", or the WKT where there is none."""
+    from rasterio.crs import CRS
+
+    crs = CRS.from_wkt(wkt)
+    code = crs.to_epsg()
+    # PROJ also offers near matches, such as the same zone on another datum.
+    return f"EPSG:{code}" if code and CRS.from_epsg(code) == crs else wkt
