@@ -201,9 +201,9 @@ def row_numbers(key: Any, length: int, *, from_end: bool = True) -> Ints:
             raise IndexError(f"a mask of shape {rows.shape} does not fit {length:,} rows")
         return np.flatnonzero(rows)
     if rows.size and rows.dtype.kind not in "iu":
-        raise IndexError(f"rows are chosen by whole numbers, a slice or a mask, not {rows.dtype}")
+        raise IndexError(f"rows are chosen by SEQ numbers, a slice or a mask, not {rows.dtype}")
     if (outside := rows[(rows < -length * from_end) | (rows >= length)]).size:
-        raise IndexError(f"row {outside.flat[0]} is out of range for {length:,} rows")
+        raise IndexError(f"no row {outside.flat[0]}: it is out of range for {length:,} rows")
     rows = rows.astype(np.int64)
     return np.where(rows < 0, rows + length, rows)
 
