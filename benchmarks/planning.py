@@ -91,15 +91,17 @@ def _floor(points: Path) -> None:
 def _round(table: Path, scenes: Path) -> tuple[float, float, float]:
     """Return the seconds of the floor, of planning, and of finding and opening the scenes."""
     locate.transformer.cache_clear()
-    recipe, marks = Config().recipe, [perf_counter()]
+    config, marks = Config(), [perf_counter()]
     _floor(table)
     marks.append(perf_counter())
     points = read_points(table)
     index = offers.free_points(points)
     marks.append(perf_counter())
-    found = offers.open_offers(points, index, find_products([str(scenes)]), recipe)
+    found = offers.open_offers(
+        points, index, find_products([str(scenes)]), config.bands, config.recipe
+    )
     marks.append(perf_counter())
-    plan = make_plan(points, index, found, recipe)
+    plan = make_plan(points, index, found)
     marks.append(perf_counter())
     if len(plan.scenes) != len(found.scenes) or np.mean(plan.candidates > 0) < 0.99:
         raise SystemExit("The plan leaves out scenes or points.")

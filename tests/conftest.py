@@ -34,6 +34,13 @@ def client():
         yield client
 
 
+@pytest.fixture
+def cut_ground(tmp_path, client):
+    from support.ground import cutter
+
+    return cutter(tmp_path, client)
+
+
 @dataclass
 class Result:
     code: int

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chipmill.chips.cut.thresholds import Histogram
+from chipmill.chips.cut.histograms import Histogram
 from chipmill.errors import InputError
 from support import reference
 from support.clusters import cuda_client
@@ -111,7 +111,7 @@ def test_chips_across_block_borders_in_mixed_resolutions(
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(st.lists(st.integers(1, 65535), min_size=1), st.floats(0, 100), st.sampled_from([0, -1000]))
 def test_a_histograms_percentile_is_numpys(values, percent, offset):
-    found = Histogram.of_band(np.bincount(values), offset).percentile(percent)
+    found = Histogram.of_bins(np.bincount(values), "uint16").converted(offset).percentile(percent)
     assert found == np.percentile(np.array(values) + offset, percent)
 
 

@@ -239,9 +239,9 @@ def test_a_setting_that_an_old_store_does_not_record_is_its_default(run):
 
 
 def test_a_scene_with_few_chips_costs_the_merge_no_whole_table(run, job, monkeypatch):
-    sizes, table = [], scaling.lookup_table
+    sizes, table = [], scaling.stored
     monkeypatch.setattr(
-        scaling, "lookup_table", lambda *args: sizes.append(args[2]) or table(*args)
+        scaling, "stored", lambda *args: sizes.append(args[2].shape[1]) or table(*args)
     )
     np.testing.assert_array_equal(run()["tensors"][:], job.expected)
     assert sizes and max(sizes) < 2**15

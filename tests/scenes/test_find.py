@@ -11,6 +11,7 @@ import pytest
 from chipmill.catalogs import find_products, layouts, open_scene
 from chipmill.catalogs.names import layer_name
 from chipmill.errors import InputError
+from chipmill.model.bands import band_name
 from support.imagery import cut, make_safe, noise, write_flat, write_tif, zipped
 
 SAFE_ID = "S2A_MSIL2A_20230614T112119_N0509_R037_T30UVD_20230614T152119"
@@ -54,7 +55,8 @@ def only_scene(*sources, bands=("B04", "B08")):
 )
 def test_a_file_name_gives_its_scene_and_band(stem, key, layer, metres):
     name = layer_name(stem)
-    assert (name.key, name.layer, name.metres) == (key, layer, metres)
+    band = name.layer and (band_name(name.layer) or name.layer)
+    assert (name.key, band, name.metres) == (key, layer, metres)
 
 
 @pytest.mark.parametrize(

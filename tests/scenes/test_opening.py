@@ -65,8 +65,7 @@ def test_a_crs_with_no_code_and_oblong_pixels_are_kept_as_they_are(tmp_path):
         ({"crs": None}, "no CRS"),
         ({"crs": "EPSG:32631"}, "EPSG:32631"),
         ({"transform": Affine(10, 0, 0, 0, -10, NORTH)}, "does not overlap"),
-        ({"pixels": noise(dtype="float32")}, "float32"),
-        ({"pixels": noise(dtype="int16")}, "int16"),
+        ({"pixels": noise(dtype="complex64")}, "complex"),
         ({"pixels": np.stack([noise()] * 3)}, "3 bands"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from chipmill.chips.plan.covers import Plan
     from chipmill.chips.run import Options
     from chipmill.store.reading import Store
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike] | None
@@ -117,6 +120,10 @@ class _Job:
             problems += ("Say where to write the store, with -o OUT.zarr.",)
         elif "://" in str(settings.get("out")):
             problems += ("A store is memory-mapped, so the output must be a path, not a URL.",)
+        if loaded.empty and problems:
+            problems = (loaded.empty, *problems)
+        elif loaded.empty:
+            log.warning("%s", loaded.empty)
         return cls(config, table, problems)
 
     @property
@@ -160,8 +167,7 @@ class _Job:
                 plan = make_plan(
                     points,
                     index,
-                    offers.open_offers(points, index, products, config.recipe),
-                    config.recipe,
+                    offers.open_offers(points, index, products, config.bands, config.recipe),
                     skip_unreadable=config.skip_unreadable,
                     allow_mixed_pixel_sizes=config.allow_mixed_pixel_sizes,
                 )

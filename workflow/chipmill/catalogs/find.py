@@ -6,14 +6,14 @@ import glob
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from chipmill.catalogs import names
 from chipmill.catalogs import stac as catalogs
 from chipmill.catalogs.distinct import distinct
+from chipmill.catalogs.families import refusal
 from chipmill.catalogs.items import linked
-from chipmill.catalogs.layouts import Report, described, stack_assets
+from chipmill.catalogs.layouts import Report, stacked_product
 from chipmill.catalogs.local import LocalFinder, without_claimed
 from chipmill.catalogs.product import Product
 from chipmill.catalogs.walk import folders_under
@@ -50,15 +50,30 @@ def find_products(sources: Sequence[str | Path]) -> list[Product]:
         products += found
         if not found:
             empty.append(f"{File(location=source)}: it holds no scene.")
+    # Where there is Sentinel-2, no other sensor's pixels are mixed with it.
+    only_ours = any(product.family.is_sentinel_2 for product in products)
+    refused = [refusal(_named(x), x.family) for x in products if not x.family.is_read]
+    passed_over += [
+        f"{_named(x)}: passed over: it is {x.family.name}, and other scenes are Sentinel-2."
+        for x in products
+        if only_ours and x.family.is_read and not x.family.is_sentinel_2
+    ]
+    products = [x for x in products if x.family.is_read and x.family.is_sentinel_2 == only_ours]
+    passed_over += [f"Passed over {text}" for text in refused if products]
     _warn([*passed_over, *(empty if products else [])])
     if failures and all(isinstance(error, ReadError) for error in failures):
         raise ReadError("\n".join(map(str, failures)))
     problems = [text for error in failures for text in getattr(error, "problems", [str(error)])]
     if not products:
-        problems += [f"{text} {_WHAT_TO_GIVE}" for text in empty]
+        problems += [*refused, *(f"{text} {_WHAT_TO_GIVE}" for text in empty)]
     if problems:
         raise InputError(*problems)
     return sorted(set(distinct(without_claimed(products)).values()), key=lambda x: x.id)
+
+
+def _named(product: Product) -> str:
+    """Name a product by a file of its own, since its folder may hold others."""
+    return product.source if product.is_item or not product.assets else str(product.assets[0].file)
 
 
 def _find(source: str, finder: LocalFinder, report: Report) -> list[Product]:
@@ -100,9 +115,7 @@ def _find_remote(file: File, report: Report) -> list[Product]:
         )
     if not names.is_raster(path.name):
         return catalogs.read_stac(file, report, named=True)
-    assets = tuple(stack_assets(file))
-    product = described(path.stem, path.stem)
-    return [replace(product, source=str(file), key=path.stem, assets=assets)] if assets else []
+    return stacked_product(file)
 
 
 def _warn(messages: list[str]) -> None:

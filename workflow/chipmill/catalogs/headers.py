@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
+import numpy as np
+
 from chipmill.catalogs import names
+from chipmill.catalogs.dates import time_in_tags
+from chipmill.catalogs.families import ORIGINS, SCL, SENTINEL_2, Family
 from chipmill.catalogs.product import Asset
 from chipmill.errors import InputError
-from chipmill.model.scene import Raster
+from chipmill.model.codes import held_type
+from chipmill.model.scene import File, Raster
 from chipmill.rasters import files
 from chipmill.rasters.gdal import open_header
 from chipmill.rasters.headers import crs_name, grid_of, raster_of
@@ -17,6 +23,10 @@ from chipmill.rasters.jp2.header import is_cut
 
 # Reaching the end of a larger member of a zip may mean inflating all of it.
 _MOST_INFLATED = 8 * 2**20
+# Where openEO, GDAL's Sentinel-2 driver, xarray and others put a band's name.
+_NAME_TAGS = ("description", "bandname", "band_name", "name", "long_name", "netcdf_varname")
+# A band that is just called `mask` may as well mark cloud.
+_MASK_NAME = re.compile(r"data.?mask|fill.?mask|alpha", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,15 +35,23 @@ class RasterHeader:
     crs: str
     scale: float | None  # as the file's own tags state them
     offset: float | None
+    acquired: datetime | None
+    origin: str
+    band_names: tuple[str, ...]
     cut_off: bool
 
 
-def read_header(asset: Asset) -> RasterHeader:
+def read_header(asset: Asset, family: Family = SENTINEL_2) -> RasterHeader:
     """Raises `InputError` for a raster that cannot be used, and `ReadError` for a damaged one."""
-    file = asset.file
+    headers = [_read(file, asset, family) for file in (asset.file, *asset.more)]
+    return _joined(headers) if asset.more else headers[0]
+
+
+def _read(file: File, asset: Asset, family: Family) -> RasterHeader:
     stamp = files.stamp(file)
     with files.open_bytes(file) as source, open_header(file) as dataset:
-        index = _index(dataset, asset)
+        named = band_names(dataset)
+        index = _index(dataset, named, replace(asset, file=file), family)
         if dataset.driver == "GTiff":
             cut_off = _tiff_is_cut(dataset, index, source.size)
         else:
@@ -41,28 +59,53 @@ def read_header(asset: Asset) -> RasterHeader:
             cut_off = is_cut(source, read_tail=cheap)
         try:
             grid = grid_of(dataset)
-            _check_dtype(dataset.dtypes[index - 1])
+            if "complex" in dataset.dtypes[index - 1]:
+                raise InputError("its pixels are complex numbers, which no reflectance is.")
         except InputError as error:
             if cut_off:
                 raise files.damaged(file, "it is cut off") from None
             raise InputError(f"{file}: {error}") from None
         raster = raster_of(dataset, file, index, grid, source.size, stamp)
         scale, offset = _scale_and_offset(dataset, index)
-        crs = crs_name(dataset.crs.to_wkt())
-    return RasterHeader(raster=raster, crs=crs, scale=scale, offset=offset, cut_off=cut_off)
+        return RasterHeader(
+            raster=_as_in_family(
+                _with_mask(raster, dataset, named, asset.index is None), asset.band, family
+            ),
+            crs=crs_name(dataset.crs.to_wkt()),
+            scale=scale,
+            offset=offset,
+            acquired=time_in_tags(dataset.tags()),
+            origin=origin_of(dataset),
+            band_names=named,
+            cut_off=cut_off,
+        )
 
 
-def described_bands(dataset: Any) -> list[tuple[int, str]]:
-    """Return the number and name of each band whose description names one."""
-    bands = []
-    for index, description in enumerate(dataset.descriptions, 1):
-        layer = names.layer_name(re.sub(r"\W", " ", description or "")).layer
-        if layer is not None and layer not in names.SIDE_LAYERS:
-            bands.append((index, layer))
-    return bands
+def origin_of(dataset: Any) -> str:
+    """Return what a raster's tags say of its satellite or its product."""
+    tags = dataset.tags()
+    return "\n".join(tags[name] for name in ORIGINS if name in tags)
 
 
-def _index(dataset: Any, asset: Asset) -> int:
+def band_names(dataset: Any) -> tuple[str, ...]:
+    """Return each band's description, or a tag of its own that names a layer."""
+
+    def name(index: int, description: str | None) -> str:
+        if described_layer(description or ""):
+            return description or ""
+        tags = {key.lower(): text for key, text in dataset.tags(index).items()}
+        texts = [tags[key] for key in _NAME_TAGS if key in tags]
+        return next(filter(described_layer, texts), description or next(iter(texts), ""))
+
+    return tuple(name(*pair) for pair in enumerate(dataset.descriptions, 1))
+
+
+def described_layer(description: str) -> str | None:
+    layer = names.layer_name(re.sub(r"\W", " ", description)).layer
+    return None if layer in names.SIDE_LAYERS else layer
+
+
+def _index(dataset: Any, named: tuple[str, ...], asset: Asset, family: Family) -> int:
     if asset.index is not None:
         if asset.index > dataset.count:
             raise InputError(
@@ -72,23 +115,84 @@ def _index(dataset: Any, asset: Asset) -> int:
         return asset.index
     if dataset.count == 1:
         return 1
-    described = [index for index, band in described_bands(dataset) if band == asset.band]
+    layers = [family.layers(described_layer(name) or "") for name in named]
+    described = [index for index, its in enumerate(layers, 1) if asset.band in its]
     if len(described) == 1:
         return described[0]
-    if dataset.count == 2 and dataset.colorinterp[1].name == "alpha":
-        return 1
+    if dataset.count == 2 and not any(layers):
+        return 1  # the second is taken for its mask
     raise InputError(
         f"{asset.file}: it has {dataset.count} bands, and its descriptions do not say which is "
         f"{asset.band}. Set the band descriptions, or save each band as a file of its own."
     )
 
 
-def _check_dtype(dtype: str) -> None:
-    if dtype not in ("uint8", "uint16"):
-        raise InputError(
-            f"its pixels are {dtype}, not the uint16 of a Sentinel-2 product. Use the original "
-            "files, or convert it to uint16 with 0 for no data."
+def _with_mask(raster: Raster, dataset: Any, named: tuple[str, ...], alone: bool) -> Raster:
+    """`alone` says that the file is named after this one band."""
+    # GDAL calls the fourth of four 8-bit bands alpha, even if it is named as near infrared.
+    spare = [index for index, name in enumerate(named, 1) if not described_layer(name)]
+    spare = [index for index in spare if index != raster.index]
+    kinds = {flag.name for flag in dataset.mask_flag_enums[raster.index - 1]}
+    if "per_dataset" in kinds and "alpha" not in kinds:
+        return replace(raster, mask=0)
+    # Where no band has a name, a STAC item gives them, and the last may be one of those.
+    is_extra = alone or len(spare) < dataset.count - 1
+    for index in spare:
+        alpha = is_extra and dataset.colorinterp[index - 1].name == "alpha"
+        if alpha or _MASK_NAME.fullmatch(named[index - 1].strip()):
+            return replace(raster, mask=index)
+    if spare == [2] == [dataset.count] and alone:
+        return replace(raster, mask=2, mask_is_unnamed=True)
+    return raster
+
+
+def _as_in_family(raster: Raster, band: str, family: Family) -> Raster:
+    """Add what the family says and the file need not."""
+    quality = family.quality
+    if band != SCL:
+        lacking = raster.nodata is None and raster.held != "uint16"
+        return replace(raster, nodata=family.nodata) if lacking else raster
+    if quality.fill is not None:
+        raster = replace(
+            raster, nodata=raster.nodata or quality.fill, held=held_type(raster.dtype, "int16")
         )
+    return replace(raster, flags=quality.flags)
+
+
+def _joined(headers: list[RasterHeader]) -> RasterHeader:
+    """Lay the pieces of one export on one grid."""
+    first, pieces = headers[0], tuple(header.raster for header in headers)
+    grid = first.raster.grid
+
+    def kind(x: RasterHeader) -> tuple[object, ...]:
+        return x.crs, x.band_names, x.raster.index, x.raster.dtype, x.scale, x.offset
+
+    for header in headers:
+        if header.cut_off:
+            raise files.damaged(header.raster.file, "it is cut off")
+        if kind(header) != kind(first) or not grid.shares_lattice(header.raster.grid):
+            raise InputError(
+                f"{header.raster.file}: it is named as a piece of the same export as "
+                f"{first.raster.file}, but its bands, type, CRS or pixels differ. Rename one."
+            )
+    starts = np.array([grid.offset_of(piece.grid) for piece in pieces])
+    stops = starts + [(piece.grid.height, piece.grid.width) for piece in pieces]
+    overlaps = ((starts[:, None] < stops) & (starts < stops[:, None])).all(axis=2)
+    for one, other in np.argwhere(np.triu(overlaps, 1))[:1]:
+        raise InputError(
+            f"{pieces[one].file} and {pieces[other].file} are named as pieces of one export, but "
+            "they overlap. Rename one."
+        )
+    height, width = (stops.max(axis=0) - starts.min(axis=0)).tolist()
+    west, north = min(x.grid.west for x in pieces), max(x.grid.north for x in pieces)
+    whole = replace(
+        first.raster,
+        grid=replace(grid, west=west, north=north, width=width, height=height),
+        nbytes=sum(piece.nbytes for piece in pieces),
+        # Readers name the bands that they want, and group those of one file by the rest.
+        pieces=tuple(replace(piece, index=1) for piece in pieces),
+    )
+    return replace(first, raster=whole)
 
 
 def _scale_and_offset(dataset: Any, index: int) -> tuple[float | None, float | None]:

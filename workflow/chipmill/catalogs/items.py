@@ -12,8 +12,10 @@ from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 from chipmill.catalogs import names
+from chipmill.catalogs.dates import utc
+from chipmill.catalogs.families import SCL, SENTINEL_2, Family, family_in, other_mission
 from chipmill.catalogs.layouts import described
-from chipmill.catalogs.product import SCL, Asset, Product
+from chipmill.catalogs.product import Asset, Product
 from chipmill.errors import InputError
 from chipmill.model.scene import File
 
@@ -80,6 +82,13 @@ def _product(item: Any, document: File) -> Product:
         else:
             applied = any(str(properties.get(flag)).lower() == "true" for flag in _APPLIED)
             assets += _assets(key, asset.to_dict(), file, properties, applied=applied)
+    family = _family(item)
+    if not family.is_read:
+        return Product(id=str(item.id), source=f"{document}, item {item.id}", family=family)
+    assets, originals = (
+        [replace(asset, band=band) for asset in some for band in family.layers(asset.band)]
+        for some in (assets, originals)
+    )
     assets += [asset for asset in originals if all(asset.band != x.band for x in assets)]
     if all(asset.band == SCL for asset in assets):
         raise InputError(
@@ -93,7 +102,9 @@ def _product(item: Any, document: File) -> Product:
     return replace(
         product,
         source=str(document),
-        acquired=names.utc(moment) if moment else product.acquired,
+        acquired=utc(moment) if moment else product.acquired,
+        date_is_stated=bool(moment),
+        family=family,
         bbox=_bbox(item.bbox),
         assets=tuple(assets),
         is_item=True,
@@ -101,6 +112,16 @@ def _product(item: Any, document: File) -> Product:
         baseline=_baseline(properties) or product.baseline,
         metadata=tuple(metadata),
     )
+
+
+def _family(item: Any) -> Family:
+    """An item that names a mission that we do not know is not Sentinel-2's."""
+    missions = [item.properties.get(name) for name in ("platform", "constellation", "mission")]
+    stated = [str(name) for name in missions if name]
+    clue = "\n".join([str(item.id), str(item.collection_id or ""), *stated])
+    if stated:
+        return family_in(clue) or other_mission(f"from {stated[0][:60]}")
+    return family_in(clue, "\n".join(item.assets)) or SENTINEL_2
 
 
 def _assets(key: str, asset: Json, file: File, properties: Json, *, applied: bool) -> list[Asset]:
@@ -111,7 +132,7 @@ def _assets(key: str, asset: Json, file: File, properties: Json, *, applied: boo
     layers: list[tuple[int | None, str | None]]
     if len(spectral) > 1:
         layers = [(index, _spectral_name(band)) for index, band in enumerate(spectral, 1)]
-    elif name.layer and not name.key:
+    elif name.layer and name.key.upper() in ("", "SR"):
         layers = [(None, name.layer)]
     else:
         layers = [(None, _spectral_name(band)) for band in spectral]

@@ -9,18 +9,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from chipmill.catalogs import names
-from chipmill.catalogs.headers import described_bands
-from chipmill.catalogs.product import SCL, Asset, Product
+from chipmill.catalogs.dates import time_in, time_of_folder
+from chipmill.catalogs.families import COMPANIONS, SCL, SENTINEL_2, Family, family_in
+from chipmill.catalogs.headers import band_names, described_layer, origin_of
+from chipmill.catalogs.metadata import read_mtl
+from chipmill.catalogs.product import Asset, Product
 from chipmill.errors import ChipmillError, ReadError
 from chipmill.model.scene import File
 from chipmill.rasters.gdal import open_header
 
 Report = Callable[[str], None]
 
-_METADATA = re.compile(r"(.*?)[_.\-]?(MTD_MSIL(1C|2A)|product[_-]metadata)\.xml", re.IGNORECASE)
+_METADATA = re.compile(
+    r"(.*?)[_.\-]?(MTD_MSIL(1C|2A)|product[_-]metadata|S2._\w{4}_MTD_SAFL(1C|2A)\w+)\.xml",
+    re.IGNORECASE,
+)
+_MTL = re.compile(r"(.*?)[_.\-]?MTL\.(txt|xml|json)", re.IGNORECASE)
 _MASK = re.compile(r"MSK_|CLD_|SNW_|thumbnail|preview|L2A_PVI", re.IGNORECASE)
-# Their band numbers and scales mean something else.
-_OTHER_MISSIONS = re.compile(r"L[COTEM]0\d_L[12]|HLS\.L30")
 _OTHER_FORMATS = (".vrt", ".nc", ".img", ".j2k", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 _UNFINISHED = (".part", ".partial", ".incomplete", ".crdownload", ".tmp")
 
@@ -37,6 +42,8 @@ class _Home:
     # By what their names start with.
     metadata: dict[str, list[File]] = field(default_factory=lambda: defaultdict(list))
     manifest: File | None = None
+    mtl: dict[str, File] = field(default_factory=dict)  # Landsat's metadata, likewise
+    companions: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -45,6 +52,14 @@ class _Leftovers:
 
     unnamed: list[File] = field(default_factory=list)
     broken: list[tuple[File, ReadError]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Layers:
+    """One scene's rasters. Until its family is known, bands are as their names spell them."""
+
+    assets: list[Asset] = field(default_factory=list)
+    clues: list[str] = field(default_factory=list)
 
 
 class Grouping:
@@ -71,14 +86,19 @@ class Grouping:
         if names.is_raster(path.name):
             if _MASK.match(path.name) or (in_granule and "QI_DATA" in path.parts[-3:]):
                 return
+            if COMPANIONS.search(path.stem):
+                home.companions.append(path.stem)
+                return
             name = names.layer_name(path.stem)
             home.rasters[name.key].append(file)
             if name.layer in names.SIDE_LAYERS:
                 home.has_side_layers = True
-            elif name.layer not in (None, SCL):
+            elif names.is_band(name.layer):
                 home.band_keys.add(name.key)
         elif _METADATA.fullmatch(path.name):
             home.metadata[_METADATA.sub(r"\1", path.name)].append(file)
+        elif found := _MTL.fullmatch(path.name):
+            home.mtl[found[1]] = file
         elif path.name == "manifest.safe":
             home.manifest = file
         elif _is_unusable_scene(path.name):
@@ -91,7 +111,7 @@ def described(name: str, *clues: str) -> Product:
     return Product(
         id=name,
         source="",
-        acquired=names.time_in(text),
+        acquired=time_in(text),
         esa_name=names.esa_name(text),
         tile=names.tile_in(text),
         baseline=names.baseline_in(text),
@@ -102,7 +122,7 @@ def described(name: str, *clues: str) -> Product:
 def broken(file: File, error: ChipmillError, report: Report, *, named: bool) -> list[Product]:
     """Keep an unreadable file as a product that fails, if it is meant to be one."""
     name = names.plain_name(_path(file).stem)
-    if not named and not (names.tile_in(name) and names.time_in(name)):
+    if not named and not (names.tile_in(name) and time_in(name)):
         report(f"Passed over {error}")
         return []
     if not isinstance(error, ReadError):
@@ -112,24 +132,42 @@ def broken(file: File, error: ChipmillError, report: Report, *, named: bool) -> 
     return [replace(product, source=str(file), key=key, unreadable=(str(error),))]
 
 
-def stack_assets(file: File) -> list[Asset]:
-    """Return the bands that a file's band descriptions name, or raise `ReadError`."""
+def stacked_product(file: File) -> list[Product]:
+    """Return the scene in a file whose bands are named, or raise `ReadError`."""
+    layers, stem = _stacked(file), _path(file).stem
+    family = family_in("\n".join([stem, *layers.clues])) or SENTINEL_2
+    product = _in_family(described(stem, stem), family, layers.assets)
+    return [replace(product, source=str(file), key=stem)] if product.assets else []
+
+
+def _stacked(file: File) -> _Layers:
     with open_header(file) as dataset:
-        bands = described_bands(dataset)
-    return [Asset(band=band, file=file, index=index) for index, band in bands]
+        named, origin = band_names(dataset), origin_of(dataset)
+    assets = [
+        Asset(band=layer, file=file, index=index)
+        for index, name in enumerate(named, 1)
+        if (layer := described_layer(name))
+    ]
+    return _Layers(assets, [*named, origin])
+
+
+def _in_family(product: Product, family: Family, assets: list[Asset]) -> Product:
+    if family.is_read:
+        assets = [replace(x, band=band) for x in assets for band in family.layers(x.band)]
+    return replace(product, family=family, assets=tuple(assets))
 
 
 def _products(home: _Home, only: str | None, report: Report) -> list[Product]:
-    found: dict[str, list[Asset]] = {}
+    found: dict[str, _Layers] = {}
     left = _Leftovers()
     for key, files in home.rasters.items():
         if only is not None and not home.is_safe and key.casefold() != only.casefold():
             continue
-        for scene, assets in _assets(key, files, left, report).items():
-            if any(asset.band != SCL for asset in assets):
-                found[scene] = assets
-            elif assets:
-                report(f"{assets[0].file}: passed over: no band file shares its name.")
+        for scene, layers in _layers(key, files, left).items():
+            if any(names.is_band(asset.band) for asset in layers.assets):
+                found[scene] = layers
+            elif layers.assets:
+                report(f"{layers.assets[0].file}: passed over: no band file shares its name.")
     if unnamed := left.unnamed:
         others = f" and {len(unnamed) - 1:,} more in its folder" if len(unnamed) > 1 else ""
         report(
@@ -139,54 +177,69 @@ def _products(home: _Home, only: str | None, report: Report) -> list[Product]:
     if not found and (home.is_safe or home.metadata or home.manifest or home.has_side_layers):
         report(f"{home.path}: passed over: it holds no Sentinel-2 band files.")
     several = len(found) > 1 or (only is not None and not home.is_safe and len(home.band_keys) > 1)
-    products = [_product(home, key, assets, several) for key, assets in found.items()]
+    products = [_product(home, key, layers, several) for key, layers in found.items()]
+    products = [x for x in products if any(asset.band != SCL for asset in x.assets)]
     for file, error in left.broken:
         products += broken(file, error, report, named=only is not None)
     return products
 
 
-def _assets(
-    key: str, files: list[File], left: _Leftovers, report: Report
-) -> dict[str, list[Asset]]:
-    """Return the assets of files that share a key, by scene."""
-    if _OTHER_MISSIONS.match(key):
-        report(f"{files[0]} and its other bands: passed over: it is not a Sentinel-2 scene.")
-        return {}
-    scenes: dict[str, list[Asset]] = defaultdict(list)
+def _layers(key: str, files: list[File], left: _Leftovers) -> dict[str, _Layers]:
+    """Return the layers of files that share a key, by scene."""
+    pieces: dict[PurePosixPath, list[File]] = defaultdict(list)
     for file in files:
         path = _path(file)
-        name = names.layer_name(path.stem)
+        stem = names.without_piece(path.stem)
+        pieces[path if stem == path.stem else path.with_name(f"{stem}{path.suffix}.*")].append(file)
+    scenes: dict[str, _Layers] = defaultdict(_Layers)
+    for file, *more in pieces.values():
+        path = _path(file)
+        stem = names.without_piece(path.stem)
+        name = names.layer_name(stem)
         if name.layer in names.SIDE_LAYERS:
             continue
-        doubtful = name.layer is None or (len(files) == 1 and not name.sure)
-        if doubtful:
+        if name.layer and (name.sure or len(pieces) > 1):
+            folder = names.RESOLUTION_FOLDER.fullmatch(path.parent.name)
+            metres = name.metres or (int(folder[1]) if folder else None)
+            layers, scene = _Layers([Asset(band=name.layer, file=file, metres=metres)]), key
+        else:
             try:
-                stacked = stack_assets(file)
+                layers, scene = _stacked(file), stem if name.layer else key
             except ReadError as error:
-                left.broken.append((file, error))
+                left.broken += [(each, error) for each in (file, *more)]
                 continue
-            if stacked:
-                scenes[path.stem if name.layer else key] += stacked
-                continue
-        if doubtful or name.layer is None:
-            left.unnamed.append(file)
+        if not layers.assets:
+            left.unnamed += [file, *more]
             continue
-        folder = names.RESOLUTION_FOLDER.fullmatch(path.parent.name)
-        metres = name.metres or (int(folder[1]) if folder else None)
-        scenes[key].append(Asset(band=name.layer, file=file, metres=metres))
+        scenes[scene].assets += [replace(asset, more=tuple(more)) for asset in layers.assets]
+        scenes[scene].clues += [stem, *layers.clues]
     return scenes
 
 
-def _product(home: _Home, key: str, assets: list[Asset], several: bool) -> Product:
-    folder = names.plain_name(home.path.name)
+def _product(home: _Home, key: str, layers: _Layers, several: bool) -> Product:
+    folder, assets = names.plain_name(home.path.name), layers.assets
+    # Landsat's bands end in `SR_B4` or `ST_B10`, and its other files share what comes before.
+    base = re.sub(r"(^|[_.\-])S[RT]$", "", key)
+    mtl = home.mtl.get(base) or (None if several else next(iter(home.mtl.values()), None))
+    origin, stated = read_mtl(mtl) if mtl else ("", None)
+    beside = [name for name in home.companions if name.startswith(base)]
+    own = "\n".join([*layers.clues, *beside, origin])
+    # The folder's name may settle what the files' own leave open.
+    family = family_in(own)
+    if family is None or not family.is_read:
+        wider = family_in(f"{own}\n{folder}")
+        family = wider if family is None or (wider and not wider.is_sentinel_2) else family
+    family = family or SENTINEL_2
+    name = key if family.is_sentinel_2 else base
     if several and home.is_safe:
         product = described(f"{folder}_{key}", key, folder)
     elif home.is_safe and not names.esa_name(folder):
         product = described(folder, key, folder)
-    elif home.is_safe or not key or (names.esa_name(folder) and not several):
+    elif home.is_safe or not name or (names.esa_name(folder) and not several):
         product = described(names.esa_name(folder) or folder or "scene", folder, key)
     else:
-        product = described(key, key)
+        product = described(name, key)
+    stated = None if family.is_sentinel_2 else stated
     files = {asset.file for asset in assets}
     if len(files) == 1 and assets[0].index is not None:
         source = str(assets[0].file)
@@ -194,11 +247,12 @@ def _product(home: _Home, key: str, assets: list[Asset], several: bool) -> Produ
         source = str(home.path / f"{key}*") if several else str(home.path)
     metadata, warnings = _metadata(home, key, several)
     return replace(
-        product,
+        _in_family(product, family, assets),
+        acquired=stated or product.acquired or time_of_folder(home.path),
+        date_is_stated=stated is not None,
         source=source,
         is_safe=home.is_safe,
         key=key,
-        assets=tuple(assets),
         metadata=metadata,
         manifest=home.manifest,
         warnings=warnings,
@@ -216,7 +270,7 @@ def _metadata(home: _Home, key: str, several: bool) -> tuple[tuple[File, ...], t
         for file in files
     ]
     # These are matched by the tile and date that they state, once they are read.
-    if home.is_safe or (names.tile_in(key) and names.time_in(key)):
+    if home.is_safe or (names.tile_in(key) and time_in(key)):
         return tuple(free), ()
     plain = home.metadata.get("", []) if several else free
     if plain and several:
@@ -230,7 +284,7 @@ def _metadata(home: _Home, key: str, several: bool) -> tuple[tuple[File, ...], t
 def _is_unusable_scene(name: str) -> bool:
     if not name.lower().endswith(_OTHER_FORMATS + _UNFINISHED):
         return False
-    return bool(re.match(r"S2[A-Z]_", name) or names.layer_name(name).layer)
+    return bool(re.match(r"S2[A-Z]_|L[COTE]0\d_", name) or names.layer_name(name).layer)
 
 
 def _path(file: File) -> PurePosixPath:

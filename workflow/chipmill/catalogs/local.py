@@ -162,7 +162,7 @@ def without_claimed(products: list[Product]) -> list[Product]:
 
 
 def _owned(product: Product) -> set[Identity]:
-    files = [asset.file for asset in product.assets]
+    files = [file for asset in product.assets for file in (asset.file, *asset.more)]
     if product.is_item:
         files += product.metadata
     return {identity(file) for file in files if not file.remote}

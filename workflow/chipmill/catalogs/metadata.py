@@ -1,20 +1,26 @@
-"""ESA's product metadata and manifest."""
+"""ESA's product metadata and manifest, and Landsat's MTL file."""
 
 from __future__ import annotations
 
 import hashlib
 import math
 import posixpath
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from xml.etree.ElementTree import Element
 
 from chipmill.catalogs import names
-from chipmill.catalogs.xml import read_xml
+from chipmill.catalogs.dates import iso_time
+from chipmill.catalogs.families import ORIGINS
+from chipmill.catalogs.xml import MAX_BYTES, read_xml
+from chipmill.errors import ChipmillError
 from chipmill.model.bands import RESOLUTIONS
 from chipmill.model.scene import Checksum, File
-from chipmill.rasters.files import damaged
+from chipmill.rasters.files import damaged, read_small
+from chipmill.text import decoded
 
 _BAND_IDS = {str(number): band for number, band in enumerate(RESOLUTIONS)}
 _QUANTIFICATIONS = (
@@ -61,7 +67,7 @@ def read_metadata(file: File) -> Metadata:
     return Metadata(
         file=file,
         name=root.findtext(".//PRODUCT_URI_2A") or root.findtext(".//PRODUCT_URI") or "",
-        acquired=_time(root.findtext(".//PRODUCT_START_TIME") or ""),
+        acquired=iso_time(root.findtext(".//PRODUCT_START_TIME") or ""),
         level_1c=names.says_level_1c(root.tag.replace("Level-", "L")),
         quantification=quantification,
         offsets=_offsets(file, root),
@@ -80,6 +86,20 @@ def read_manifest(file: File) -> dict[str, Listing]:
                 checksum=None if checksum is None else _checksum(checksum),
             )
     return listings
+
+
+def read_mtl(file: File) -> tuple[str, datetime | None]:
+    """Return what an MTL file, as text, XML or JSON, says of a scene's origin, and its time."""
+    text = ""
+    with suppress(ChipmillError, UnicodeError):
+        text = decoded(read_small(file, MAX_BYTES))
+
+    def first(key: str) -> str:
+        found = re.search(rf'{key}["> =:]+([\w:.\-]+)', text)
+        return found[1] if found else ""
+
+    time = iso_time(f"{first('DATE_ACQUIRED')} {first('SCENE_CENTER_TIME')}")
+    return "\n".join(["Landsat", *map(first, ORIGINS)]), time
 
 
 def _offsets(file: File, root: Element) -> dict[str, int]:
@@ -105,13 +125,6 @@ def _number(file: File, element: Element) -> float:
     if not math.isfinite(value):
         raise damaged(file, f"its {element.tag} is {(element.text or '')[:40]!r}, not a number")
     return value
-
-
-def _time(text: str) -> datetime | None:
-    try:
-        return names.utc(datetime.fromisoformat(text.strip()))
-    except (ValueError, OverflowError):
-        return None
 
 
 def _checksum(element: Element) -> Checksum | None:

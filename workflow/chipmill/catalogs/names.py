@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import PurePosixPath
 
-from chipmill.catalogs.product import SCL
-from chipmill.model.bands import band_name
+from chipmill.catalogs.families import SCL
+from chipmill.model.bands import STAC_NAMES, band_name
 
 RASTER_SUFFIXES = (".tif", ".tiff", ".jp2")
 # Layers that come with a scene and are not bands.
 SIDE_LAYERS = frozenset({"TCI", "VISUAL", "AOT", "WVP", "PVI"})
 RESOLUTION_FOLDER = re.compile(r"R(\d{2})m", re.IGNORECASE)
 
+# What Earth Engine and others add to the name of each file that one image is cut into.
+_PIECE = re.compile(r"(-\d{10}-\d{10}|_R\d+C\d+)$")
+_QUALITY = {"SCL": SCL, "FMASK": "FMASK", "QAPIXEL": "QA_PIXEL"}
+_OTHER_NAMES = {"swir1": "swir16", "swir2": "swir22", "broadnir": "B08"}
 _WORD = re.compile(r"[^_.\- ]+")
 _METRES = re.compile(r"(\d{1,4})m", re.IGNORECASE)
 _BAND_NUMBER = re.compile(r"B\d", re.IGNORECASE)
 _ESA_NAME = re.compile(r"S2[A-Z]_MSIL(?:1C|2A)_\d{8}T\d{6}_N\d{4}_R\d{3}_T\w{5}_\d{8}T\d{6}")
 _TILE = re.compile(r"(?<![A-Za-z0-9])T?(\d{1,2}[C-X][A-Z]{2})(?![A-Za-z0-9])")
-_TIME = re.compile(r"(?<!\d)(20\d\d)-?(\d\d)-?(\d\d)(?:T(\d\d):?(\d\d):?(\d\d))?(?!\d)")
 _BASELINE = re.compile(r"_N(\d\d)\.?(\d\d)(?!\d)")
 _LEVEL_1C = re.compile(r"(?:MSI|(?<![A-Z]))L1C(?![A-Z])", re.IGNORECASE)
 
@@ -30,13 +32,19 @@ class LayerName:
     """A name such as `T30UVE_20190627T113321_B04_10m`, taken apart."""
 
     key: str  # all but the layer and the resolution, so the same for each file of a scene
-    layer: str | None  # a band, SCL or a side layer; None if it names none, or several
+    # As `B04`, `red`, `SCL` or a side layer; None if it names none, or several. Which band that
+    # is depends on the family.
+    layer: str | None
     metres: int | None
     sure: bool = True  # False for `red_sea`, where the band may be an ordinary word
 
 
 def layer_name(stem: str) -> LayerName:
     """Take apart a file's stem, an asset's key or a band's description."""
+    stem = without_piece(stem)
+    # These put a quality layer under the same key as its bands.
+    stem = re.sub(r"(?i)(?<![a-z])QA[_ ]PIXEL", "SR_QAPIXEL", stem)
+    stem = stem.replace("_USER_SCL_", "_USER_MSI_SCL_")
     words = list(_WORD.finditer(stem))
     sizes = [word for word in words if _METRES.fullmatch(word[0])][-1:]
     metres = int(sizes[0][0][:-1]) if sizes else None
@@ -45,12 +53,13 @@ def layer_name(stem: str) -> LayerName:
     numbered = {layer for word, layer in coded if _BAND_NUMBER.match(word[0])}
     if not layers or len(numbered) > 1:
         return LayerName(key=_without(stem, sizes), layer=None, metres=metres)
-    chosen, layer = (coded or layers)[-1]
+    # `Fmask` may say how a band was masked.
+    chosen, layer = ([x for x in coded if x[1] != "FMASK"] or coded or layers)[-1]
     # `B04_red` names its band twice.
     twice = [
         word
         for word, other in layers
-        if other == layer
+        if band_name(other) == band_name(layer) is not None
         and word[0].upper() != chosen[0].upper()
         and abs(words.index(word) - words.index(chosen)) == 1
     ]
@@ -97,28 +106,23 @@ def says_level_1c(text: str) -> bool:
     return bool(_LEVEL_1C.search(text))
 
 
-def time_in(text: str) -> datetime | None:
-    """Return the first date in a name, which in ESA's names is that of the acquisition."""
-    for found in _TIME.finditer(text):
-        year, month, day, hour, minute, second = (int(part or 0) for part in found.groups())
-        try:
-            return datetime(year, month, day, hour, minute, second, tzinfo=UTC)
-        except ValueError:
-            continue
-    return None
+def without_piece(stem: str) -> str:
+    return _PIECE.sub("", stem)
 
 
-def utc(moment: datetime) -> datetime:
-    return moment.replace(tzinfo=UTC) if moment.tzinfo is None else moment.astimezone(UTC)
+def is_band(layer: str | None) -> bool:
+    return layer is not None and band_name(layer) is not None
 
 
 def _layer(word: str) -> str | None:
-    upper = word.upper()
-    return upper if upper == SCL or upper in SIDE_LAYERS else band_name(word)
+    upper, lower = word.upper(), word.lower()
+    if upper in SIDE_LAYERS or upper in _QUALITY:
+        return _QUALITY.get(upper, upper)
+    return lower if lower in STAC_NAMES else _OTHER_NAMES.get(lower) or band_name(word)
 
 
 def _is_code(word: str) -> bool:
-    return bool(_BAND_NUMBER.match(word)) or word.upper() in {SCL, *SIDE_LAYERS} - {"VISUAL"}
+    return bool(_BAND_NUMBER.match(word)) or word.upper() in {*_QUALITY, *SIDE_LAYERS} - {"VISUAL"}
 
 
 def _without(stem: str, words: list[re.Match[str]]) -> str:

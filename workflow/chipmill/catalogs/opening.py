@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
+from chipmill.catalogs.families import SCL, family_in, refusal
 from chipmill.catalogs.headers import RasterHeader, read_header
 from chipmill.catalogs.metadata import Listing, read_manifest
-from chipmill.catalogs.product import SCL, Asset, Product
-from chipmill.catalogs.radiometry import Radiometry, radiometry
+from chipmill.catalogs.product import Asset, Product
+from chipmill.catalogs.radiometry import Radiometry, Stated, radiometry
 from chipmill.errors import InputError, ReadError
 from chipmill.model.bands import RESOLUTIONS
+from chipmill.model.codes import held_type
 from chipmill.model.grid import Grid
 from chipmill.model.scene import Band, File, Scene
 from chipmill.rasters.files import damaged, verify
@@ -40,23 +42,41 @@ class _Findings:
             self.unreadable.append(str(error))
 
 
-def open_scene(product: Product, bands: Sequence[str], *, offset: int | None = None) -> Scene:
-    """Describe the given bands of a product; `offset` overrides what its metadata states.
+def open_scene(
+    product: Product,
+    bands: Sequence[str],
+    *,
+    offset: int | None = None,
+    quantification: float | None = None,
+) -> Scene:
+    """Describe the given bands of a product. The options override what its metadata states.
 
     Safe from any thread. A product's faults are listed in the scene, and never raised.
     """
+    if not product.family.is_read:
+        return faulty_scene(product.id, refusal(product.source, product.family))
     found = _Findings(unreadable=[*product.unreadable], warnings=[*product.warnings])
     listings = _listings(product, found)
     assets = _choose_bands(product, bands, found)
-    headers = {asset.band: header for asset in assets if (header := _open(asset, listings, found))}
+    headers = {
+        asset.band: header for asset in assets if (header := _open(product, asset, listings, found))
+    }
+    if product.family.is_sentinel_2:
+        tagged = family_in(*{header.origin for header in headers.values()})
+        if tagged and not tagged.is_sentinel_2:
+            found.problems.append(
+                f"{product.source}: its tags say that it is not Sentinel-2, but {tagged.name}. "
+                "Give its files their provider's names, or cut it with --layer NAME=PATH."
+            )
     meaning = Radiometry()
     if assets and not found.server_failed:
         with found.noting():
             meaning = radiometry(
                 replace(product, metadata=tuple(_listed(x, listings) for x in product.metadata)),
                 assets,
-                tags={band: (header.scale, header.offset) for band, header in headers.items()},
+                tags={b: Stated(x.scale, x.offset, x.raster.dtype) for b, x in headers.items()},
                 override=offset,
+                quantification=quantification,
             )
     metadata = meaning.metadata
     level_1c = metadata.level_1c if metadata else product.level_1c
@@ -67,16 +87,20 @@ def open_scene(product: Product, bands: Sequence[str], *, offset: int | None = N
     finest = min(headers.values(), key=_pixel_area, default=scl) or _any_header(product, found)
     if finest is not None:
         _check_alignment(finest, [*headers.values(), *([scl] if scl else [])], found)
-    stated_time = metadata.acquired if metadata and not product.is_item else None
+    times = [metadata and metadata.acquired, *(header.acquired for header in headers.values())]
+    stated_time = None if product.date_is_stated else next(filter(None, times), None)
+    held = held_type(*(header.raster.dtype for header in headers.values()))
     return Scene(
         id=product.id,
         source=product.source,
         acquired=stated_time or product.acquired,
         crs=finest.crs if finest else None,
         grid=finest.raster.grid if finest else None,
-        bands=tuple(_band(name, headers[name], meaning) for name in bands if name in headers),
+        bands=tuple(_band(name, headers[name], meaning, held) for name in bands if name in headers),
         scl=scl.raster if scl else None,
         offset_source=meaning.source,
+        quantification_source=meaning.scale_source,
+        scale_is_stated=meaning.scale_is_stated,
         no_scl_reason=no_scl_reason,
         problems=tuple(dict.fromkeys(found.problems)),
         unreadable=tuple(dict.fromkeys(found.unreadable)),
@@ -84,8 +108,21 @@ def open_scene(product: Product, bands: Sequence[str], *, offset: int | None = N
     )
 
 
-def _band(name: str, header: RasterHeader, meaning: Radiometry) -> Band:
-    band = Band(name=name, raster=header.raster)
+def faulty_scene(name: str, problem: str) -> Scene:
+    return Scene(
+        id=name,
+        source=name,
+        acquired=None,
+        crs=None,
+        grid=None,
+        bands=(),
+        scl=None,
+        problems=(problem,),
+    )
+
+
+def _band(name: str, header: RasterHeader, meaning: Radiometry, held: str) -> Band:
+    band = Band(name=name, raster=replace(header.raster, held=held))
     if name not in meaning.offsets:
         return band
     return replace(band, offset=meaning.offsets[name], quantification=meaning.quantifications[name])
@@ -138,7 +175,7 @@ def _choose(product: Product, band: str, found: _Findings) -> Asset | None:
         )
     elif twins and not product.is_item:
         found.warnings.append(f"{twins[0].file}: passed over, since {best.file} is {band} too.")
-    if best.metres not in (own, None):
+    if best.metres not in (own, None) and product.family.is_sentinel_2:
         found.warnings.append(
             f"{product.source}: {band} is not there at {own} m, so it is taken at {best.metres} m."
         )
@@ -157,7 +194,9 @@ def _is_absent(file: File) -> bool:
     return False
 
 
-def _open(asset: Asset, listings: dict[str, Listing], found: _Findings) -> RasterHeader | None:
+def _open(
+    product: Product, asset: Asset, listings: dict[str, Listing], found: _Findings
+) -> RasterHeader | None:
     file = _listed(asset.file, listings)
     if _is_absent(file):
         found.problems.append(
@@ -170,7 +209,7 @@ def _open(asset: Asset, listings: dict[str, Listing], found: _Findings) -> Raste
         return None
     with found.noting():
         try:
-            header = read_header(replace(asset, file=file))
+            header = read_header(replace(asset, file=file), product.family)
         except ReadError:
             found.server_failed |= file.remote
             raise
@@ -180,6 +219,12 @@ def _open(asset: Asset, listings: dict[str, Listing], found: _Findings) -> Raste
             found.unreadable.append(str(damaged(file, reason)))
         elif header.cut_off:
             found.unreadable.append(str(damaged(file, f"it is cut off after {size:,} bytes")))
+        held = sum(piece.grid.area for piece in header.raster.files)
+        if held < header.raster.grid.area:
+            found.warnings.append(
+                f"{file}: the pieces of this export leave a gap, which counts as no data. Check "
+                "that all were downloaded."
+            )
         return header
     return None
 
@@ -191,10 +236,14 @@ def _open_scl(
     if asset is None and level_1c:
         return None, "it is a Level-1C product, which has no SCL"
     if asset is None:
-        return None, "its item has no SCL asset" if product.is_item else "it has no SCL file"
+        name = product.family.quality.name
+        return (
+            None,
+            f"its item has no {name} asset" if product.is_item else f"it has no {name} file",
+        )
     if _is_absent(asset.file):
         return None, f"its SCL file, {asset.file}, is missing"
-    header = _open(asset, listings, found)
+    header = _open(product, asset, listings, found)
     return header, "" if header else f"its SCL file, {asset.file}, cannot be used"
 
 
@@ -211,7 +260,7 @@ def _misplaced(product: Product, headers: dict[str, RasterHeader], found: _Findi
     others = (asset for asset in product.assets if str(asset.file) not in map(str, files.values()))
     for asset in islice(others, len(witnesses) == 1):
         with _Findings().noting():
-            witnesses.append(read_header(asset))
+            witnesses.append(read_header(asset, product.family))
     grids = [(header.crs, header.raster.grid) for header in witnesses]
     if len(grids) > 1 and len({(crs, g.west, g.north, g.east, g.south) for crs, g in grids}) == 1:
         return []
@@ -231,7 +280,7 @@ def _any_header(product: Product, found: _Findings) -> RasterHeader | None:
     assets = [asset for asset in product.assets if str(asset.file) not in found.misplaced]
     for asset in [] if found.server_failed else assets[:4]:
         with _Findings().noting():
-            return read_header(asset)
+            return read_header(asset, product.family)
         if asset.file.remote:
             break
     return None

@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import datetime
 
+from chipmill.catalogs.families import SENTINEL_2, Family
 from chipmill.model.scene import File
-
-SCL = "SCL"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Asset:
     """Where one band, or SCL, is kept at one resolution."""
 
-    band: str
+    band: str  # by Sentinel-2's name
     file: File
+    more: tuple[File, ...] = ()  # the other pieces, if it was cut into several
     index: int | None = None  # its number in a file of several bands
     metres: int | None = None  # as its name says
     # As a STAC item states them: reflectance is `raw * scale + offset`.
@@ -30,7 +30,9 @@ class Product:
 
     id: str
     source: str  # a path or URL, without credentials
+    family: Family = SENTINEL_2
     acquired: datetime | None = None  # in UTC
+    date_is_stated: bool = False  # by metadata, and not by a name or a folder
     # Degrees west, south, east, north. West is the greater across the antimeridian.
     bbox: tuple[float, float, float, float] | None = None
     assets: tuple[Asset, ...] = ()

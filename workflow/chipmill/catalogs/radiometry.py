@@ -9,14 +9,24 @@ from datetime import UTC, datetime
 from pathlib import PurePosixPath
 
 from chipmill.catalogs import names
+from chipmill.catalogs.dates import time_in
 from chipmill.catalogs.metadata import Metadata, read_metadata
 from chipmill.catalogs.product import Asset, Product
 from chipmill.errors import ChipmillError, InputError, ReadError
+from chipmill.model.bands import STANDARD_SCALE
 from chipmill.rasters.files import verify
 
-Stated = tuple[float | None, float | None]  # scale and offset
 
-_QUANTIFICATION = 10_000.0
+@dataclass(frozen=True, slots=True)
+class Stated:
+    """What a band's own file says."""
+
+    scale: float | None = None
+    offset: float | None = None
+    dtype: str = "uint16"
+
+
+_ASSUMED = "assumed"
 # These only ever lead to a warning or a refusal, never to an offset.
 _FIRST_BASELINE_WITH_OFFSET = "04.00"
 _FIRST_DAY_WITH_OFFSET = datetime(2022, 1, 25, tzinfo=UTC)
@@ -27,9 +37,11 @@ _REMEDY = "--offset -1000 if the pixels are as ESA made them, or --offset 0 if t
 class Radiometry:
     """Reflectance is `(raw + offset) / quantification`."""
 
-    offsets: Mapping[str, int] = field(default_factory=dict)
+    offsets: Mapping[str, float] = field(default_factory=dict)
     quantifications: Mapping[str, float] = field(default_factory=dict)
     source: str = ""
+    scale_source: str = ""
+    scale_is_stated: bool = False
     metadata: Metadata | None = None
     warnings: tuple[str, ...] = ()
 
@@ -40,8 +52,9 @@ def radiometry(
     *,
     tags: Mapping[str, Stated] | None = None,
     override: int | None = None,
+    quantification: float | None = None,
 ) -> Radiometry:
-    """Decide from `--offset`, the STAC item, the product metadata and the files' tags, in turn.
+    """Decide from the flags, the STAC item, the metadata, the tags and the family, in turn.
 
     Raises `InputError` where an offset is needed and nothing states it, and `ReadError` for a
     SAFE whose metadata is damaged.
@@ -56,13 +69,24 @@ def radiometry(
             if open_question and not product.is_item:
                 raise
             failure = error
-    offsets, quantifications, sources = {}, {}, []
+    offsets: dict[str, float] = {}
+    quantifications, sources, scale_sources = {}, [], []
     for asset in assets:
-        tagged = (tags or {}).get(asset.band, (None, None))
-        offset, quantification, source = _decide(product, asset, metadata, tagged, override)
-        offsets[asset.band], quantifications[asset.band] = offset, quantification
+        tagged = (tags or {}).get(asset.band, Stated())
+        own, scale_source = _scale(product, asset, metadata, tagged)
+        unit = quantifications[asset.band] = quantification or own
+        scale_sources.append("--quantification" if quantification else scale_source)
+        # An offset in reflectance belongs to the scale that was stated with it.
+        overruled = not math.isclose(unit, own, rel_tol=1e-4)
+        offsets[asset.band], source = (
+            (override, "--offset")
+            if override is not None
+            else _offset(product, asset, metadata, tagged, 0 if overruled else own)
+        )
         sources.append(source)
-    if "no metadata" in sources:
+    if product.family.doubt and _ASSUMED in scale_sources:
+        warnings.append(f"{product.source}: {product.family.doubt}.")
+    if "no metadata" in sources and STANDARD_SCALE in quantifications.values():
         warnings += _doubts(product, failure)
     elif failure is not None:
         warnings.append(f"{failure} The run goes on without it.")
@@ -70,6 +94,8 @@ def radiometry(
         offsets=offsets,
         quantifications=quantifications,
         source=", ".join(dict.fromkeys(sources)),
+        scale_source=", ".join(dict.fromkeys(scale_sources)),
+        scale_is_stated=not {_ASSUMED, product.family.name} & set(scale_sources),
         metadata=metadata,
         warnings=tuple(warnings),
     )
@@ -79,33 +105,38 @@ def _is_stated(asset: Asset) -> bool:
     return asset.offset_applied or asset.offset is not None
 
 
-def _decide(
-    product: Product, asset: Asset, metadata: Metadata | None, tagged: Stated, override: int | None
-) -> tuple[int, float, str]:
-    if metadata is not None and asset.scale in (None, 1):
-        quantification = metadata.quantification
-    else:
-        quantification = _quantification(product, asset.band, asset.scale, tagged[0])
-    if override is not None:
-        return override, quantification, "--offset"
-    if asset.offset_applied:
-        return 0, quantification, "STAC item (already applied)"
-    if asset.offset is not None:
-        return _raw(product, asset, quantification), quantification, "STAC item"
-    if metadata is not None:
-        name = PurePosixPath(str(metadata.file)).name
-        return metadata.offset(asset.band), quantification, name
-    if tagged[1] is not None:
-        stated = replace(asset, scale=tagged[0], offset=tagged[1])
-        return _raw(product, stated, quantification), quantification, "the raster's tags"
-    return 0, quantification, "no metadata"
-
-
-def _quantification(product: Product, band: str, *scales: float | None) -> float:
+def _scale(
+    product: Product, asset: Asset, metadata: Metadata | None, tagged: Stated
+) -> tuple[float, str]:
     # A scale of 1 is what writers put when they know none.
-    scale = next((scale for scale in scales if scale not in (None, 1)), None)
-    if scale is None:
-        return _QUANTIFICATION
+    if asset.scale is not None and asset.scale != 1:
+        return _inverse(product, asset.band, asset.scale), "STAC item"
+    if metadata is not None:
+        return metadata.quantification, PurePosixPath(str(metadata.file)).name
+    if tagged.scale is not None and tagged.scale != 1:
+        return _inverse(product, asset.band, tagged.scale), "the raster's tags"
+    usual = product.family.quantification(tagged.dtype)
+    return (float(usual), product.family.name) if usual else (STANDARD_SCALE, _ASSUMED)
+
+
+def _offset(
+    product: Product, asset: Asset, metadata: Metadata | None, tagged: Stated, unit: float
+) -> tuple[float, str]:
+    if asset.offset_applied:
+        return 0, "STAC item (already applied)"
+    if asset.offset is not None:
+        return _raw(product, asset, unit, tagged.dtype), "STAC item"
+    if metadata is not None:
+        return metadata.offset(asset.band), PurePosixPath(str(metadata.file)).name
+    if tagged.offset is not None:
+        stated = replace(asset, scale=tagged.scale, offset=tagged.offset)
+        return _raw(product, stated, unit, tagged.dtype), "the raster's tags"
+    if product.family.offset is not None:
+        return product.family.offset * unit or 0, product.family.name
+    return 0, "no metadata"
+
+
+def _inverse(product: Product, band: str, scale: float) -> float:
     if not 1e-9 < scale < 1:
         raise InputError(
             f"{product.source}: the scale of {band} is {scale}, but reflectance needs one between "
@@ -115,11 +146,13 @@ def _quantification(product: Product, band: str, *scales: float | None) -> float
     return float(round(exact)) if math.isclose(exact, round(exact), rel_tol=1e-6) else exact
 
 
-def _raw(product: Product, asset: Asset, quantification: float) -> int:
+def _raw(product: Product, asset: Asset, quantification: float, dtype: str) -> float:
     """Turn a stated offset into pixel values. Without a scale, -1000 already is one."""
     stated = asset.offset or 0.0
     in_pixels = asset.scale in (None, 1) and abs(stated) >= 1
     raw = stated if in_pixels else stated * quantification
+    if (not product.family.is_sentinel_2 or "float" in dtype) and abs(raw) <= 65_535:
+        return raw or 0
     if not abs(raw) <= 65_535 or abs(raw - round(raw)) > 0.01:
         raise InputError(
             f"{product.source}: the offset of {asset.band} is {stated}, which is not a whole "
@@ -152,10 +185,12 @@ def _own_metadata(product: Product, warnings: list[str]) -> Metadata | None:
 
 
 def _describes(metadata: Metadata, product: Product) -> bool:
-    tile, time = names.tile_in(metadata.name), names.time_in(metadata.name)
+    tile, time = names.tile_in(metadata.name), time_in(metadata.name)
     if tile and product.tile and tile != product.tile:
         return False
-    return not (time and product.acquired and time.date() != product.acquired.date())
+    # Only a provider's name, with its tile, is sure to hold the date of the acquisition.
+    named = product.tile and time_in(f"{product.esa_name} {product.key}")
+    return not (time and named and time.date() != named.date())
 
 
 def _doubts(product: Product, failure: ChipmillError | None) -> list[str]:

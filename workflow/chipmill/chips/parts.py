@@ -22,6 +22,7 @@ import numpy as np
 
 from chipmill.errors import WorkError
 from chipmill.model.arrays import Array, Ints
+from chipmill.model.codes import code_type
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.recipe import Recipe
 from chipmill.model.scene import Decoder, Raster, Scene
@@ -44,7 +45,11 @@ _PLACE = 1024
 def raster_key(raster: Raster) -> list[Any]:
     checksum = raster.file.checksum and raster.file.checksum.hexdigest
     grid = asdict(raster.grid)
-    return [str(raster.file), checksum, raster.index, raster.stamp, raster.nodata, grid]
+    key: list[Any] = [str(raster.file), checksum, raster.index, raster.stamp, raster.nodata, grid]
+    # Only where they differ from ESA's, so that earlier parts and stores stay current.
+    if raster.held != "uint16" or raster.mask is not None or raster.flags or raster.pieces:
+        key += [raster.held, raster.mask, raster.flags, list(map(raster_key, raster.pieces))]
+    return key
 
 
 def scene_key(scene: Scene, recipe: Recipe) -> str:
@@ -96,7 +101,7 @@ class ChipSink:
             file.write(index)
             file.flush()
             self._map = mmap.mmap(file.fileno(), 0)
-        self.chips = np.frombuffer(self._map, np.uint16, prod(array.shape)).reshape(array.shape)
+        self.chips = np.frombuffer(self._map, array.dtype, prod(array.shape)).reshape(array.shape)
 
     def release(self) -> None:
         """Hand the written pages to the system, or Dask would count them as the worker's."""
@@ -122,10 +127,10 @@ def _allocate(descriptor: int, size: int) -> None:
 
 
 class PartWriter:
-    def __init__(self, folder: Path, shape: tuple[int, ...]) -> None:
+    def __init__(self, folder: Path, shape: tuple[int, ...], held: str) -> None:
         self._folder = folder
         self._files: list[str] = []
-        self.sink = ChipSink(*self._add("chips", "uint16", shape))
+        self.sink = ChipSink(*self._add("chips", code_type(held), shape))
 
     def _add(self, name: str, dtype: str, shape: tuple[int, ...]) -> tuple[Path, Layout]:
         array = Layout.in_one_file(
@@ -150,7 +155,7 @@ class PartWriter:
 class Part:
     """Arrays by slot: `seq`, `rows`, `cols`, `cloud` (pixels; absent without SCL) and `chips`.
 
-    Histograms by band and raw value: `masked` for the whole scene, `sampled` for some chips.
+    Chips are codes. Histograms are by band: `masked` of the whole scene, `sampled` of some chips.
     """
 
     path: Path
@@ -202,7 +207,8 @@ class Shelf:
     def writer(self, job: TileJob) -> Iterator[PartWriter]:
         size = job.recipe.size
         with new_folder(self.part(job).path, self.scratch) as folder:
-            yield PartWriter(folder, (len(job.recipe.layer.bands), len(job.seq), size, size))
+            shape = len(job.recipe.layer.bands), len(job.seq), size, size
+            yield PartWriter(folder, shape, job.scene.held)
 
     def catalogue(self) -> dict[str, list[Part]]:
         """List the parts by their scene's key."""

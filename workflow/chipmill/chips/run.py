@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from chipmill.chips.cut import radiometry
+from chipmill.chips.cut.plausibility import warn_of_mixed_units
 from chipmill.chips.cut.task import cut_tile
 from chipmill.chips.earlier import Earlier, scene_stamps
 from chipmill.chips.journal import Journal
@@ -29,6 +30,7 @@ from chipmill.chips.plan.covers import Plan
 from chipmill.errors import InputError, WorkError, bullets
 from chipmill.model.arrays import Array
 from chipmill.model.arrow import to_numpy
+from chipmill.model.codes import held_type
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.recipe import Recipe
 from chipmill.model.records import SceneRecord
@@ -63,7 +65,8 @@ class Options:
 def disk_need(plan: Plan) -> tuple[int, int]:
     """Return the bytes of the store, and of the parts that it is merged from."""
     store = plan.schema.rows * (plan.recipe.output.row_bytes + _COLUMN_BYTES)
-    parts = int(np.count_nonzero(plan.candidates)) * (plan.recipe.raw_chip_bytes + 20)
+    chip_bytes = plan.recipe.raw_chip_bytes(held_type(*{scene.held for scene in plan.scenes}))
+    parts = int(np.count_nonzero(plan.candidates)) * (chip_bytes + 20)
     return store + plan.samples.columns.nbytes // 2, parts
 
 
@@ -163,7 +166,7 @@ class _Run:
         return chosen
 
     def _start(self, tasks: int) -> Runtime:
-        rasters = (raster for scene in self._plan.scenes for raster in scene.rasters)
+        rasters = (each for s in self._plan.scenes for whole in s.rasters for each in whole.files)
         files = {Path(raster.file.location) for raster in rasters if not raster.file.remote}
         self._runtime.start(
             tasks=tasks, paths=[self._build.work, self._shelf.folder, *sorted(files)]
@@ -186,8 +189,8 @@ class _Run:
             log.info("Already cut: %s. To cut: %d.", counted(len(self._records), "tile"), len(todo))
         if not todo:
             return
-        chips = sum(len(job.seq) for job in todo)
-        check_space(self._shelf.folder, chips * self._plan.recipe.raw_chip_bytes)
+        needed = sum(len(job.seq) * job.recipe.raw_chip_bytes(job.scene.held) for job in todo)
+        check_space(self._shelf.folder, needed)
         runtime, by_number = self._start(len(todo)), {job.number: job for job in todo}
         if runtime.backend == "cuda":
             from chipmill.chips.cut.selfcheck import check_workers
@@ -229,7 +232,7 @@ class _Run:
         if layer.pools_thresholds:
             self._records = radiometry.pooled(layer, self._records, scenes, self._parts)
         radiometry.warn_of_fallbacks(self._records[number] for number in sorted(self._parts))
-        radiometry.warn_of_mixed_units(layer, [scenes[number] for number in sorted(self._records)])
+        warn_of_mixed_units(layer, [scenes[number] for number in sorted(self._records)])
 
     def _merge(self, planned: dict[str, Array]) -> tuple[Staging, Routes]:
         plan, schema = self._plan, self._plan.schema

@@ -159,7 +159,15 @@ def _row_facts(store: "Store", row: int) -> dict[str, Any]:
         facts["why"] = _WHY[facts["choice"]].format(facts["candidates"])
     if facts.get("scene") is not None:
         scene = scene_record(store.attributes, store["scene"][row])
-        shown = ("source", "acquired", "offsets", "thresholds", "fallback", "error")
+        shown = (
+            "source",
+            "acquired",
+            "offsets",
+            "quantification",
+            "thresholds",
+            "fallback",
+            "error",
+        )
         facts |= {key: getattr(scene, key) for key in shown}
     return facts | {"input": next(iter(store.table().slice(row, 1).to_pylist()), {})}
 

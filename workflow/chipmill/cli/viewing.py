@@ -18,6 +18,9 @@ Offset = Annotated[
     str,
     typer.Option(metavar="auto|N", help="What to add to raw values; auto reads the metadata."),
 ]
+Quantification = Annotated[
+    float | None, typer.Option(metavar="N", help="The raw value of a reflectance of 1.")
+]
 DecoderName = Annotated[
     str, typer.Option(metavar="auto|openjpeg", help="What decodes JP2. The pixels are the same.")
 ]
@@ -58,7 +61,7 @@ def preview(
     kind: Annotated[str, typer.Option(help="rgb, false-colour, ndvi or bands.")] = "rgb",
     bands: Annotated[
         str | None,
-        typer.Option(help="For --kind bands: which to stack.", show_default="B08,B04,B03,B02"),
+        typer.Option(help="For --kind bands: which to stack.", show_default="nir,red,green,blue"),
     ] = None,
     values: Annotated[
         bool, typer.Option("--values", help="For --kind ndvi: floats instead of colours.")
@@ -70,6 +73,7 @@ def preview(
         ),
     ] = None,
     offset: Offset = "auto",
+    quantification: Quantification = None,
     decoder: DecoderName = "auto",
     overwrite: Overwrite = False,
 ) -> None:
@@ -85,6 +89,7 @@ def preview(
             values=values,
             max_size=max_size,
             offset=_offset(offset),
+            quantification=quantification,
             decoder=_decoder(decoder),
             overwrite=overwrite,
         )
@@ -94,11 +99,12 @@ def preview(
 def spectra(
     scenes: Annotated[list[str], typer.Argument(help="Products, or folders of them.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="The table.")] = Path("spectra.csv"),
-    bands: Annotated[str, typer.Option(help="The bands to describe.")] = "B08,B04,B03,B02",
+    bands: Annotated[str, typer.Option(help="The bands to describe.")] = "nir,red,green,blue",
     mask_classes: Annotated[
         str, typer.Option(help="The SCL classes of the mask; 4 is vegetation.")
     ] = "4",
     offset: Offset = "auto",
+    quantification: Quantification = None,
     decoder: DecoderName = "auto",
     overwrite: Overwrite = False,
 ) -> None:
@@ -111,6 +117,7 @@ def spectra(
         bands=bands,
         mask_classes=[_whole(text, "--mask-classes") for text in mask_classes.split(",")],
         offset=_offset(offset),
+        quantification=quantification,
         decoder=_decoder(decoder),
         overwrite=overwrite,
     )
@@ -118,7 +125,7 @@ def spectra(
 
 
 def _offset(text: str) -> int | None:
-    return None if text == "auto" else _whole(text, "--offset")
+    return None if text.lower() == "auto" else _whole(text, "--offset")
 
 
 def _decoder(text: str) -> Decoder:

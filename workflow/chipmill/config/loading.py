@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -25,6 +26,11 @@ SECTIONS: dict[tuple[str, ...], type[BaseModel]] = {
 # These are flags, so they may also stand at the top of a config.
 _CLUSTER_FLAGS = ("backend", "workers", "scheduler")
 _MAX_BYTES = 2**22
+# YAML takes these for letters, where they indent a line, follow a key or a dash, or end a value.
+_ODD = "\u00a0\u2007\u202f"
+_ODD_SPACE = re.compile(
+    rf"[ -]*[{_ODD}]+\s*[^\s#]|[\w -]+(:[ ]*[{_ODD}]|[{_ODD}]+:)|[^#]*\S[ ]*[{_ODD}]\s*(#|$)"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,20 +39,23 @@ class Loaded:
 
     config: Config
     problems: tuple[str, ...]
+    empty: str = ""  # says so, if the file holds no setting
 
 
 def load_config(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Loaded:
     """Overrides that are None do not count as given."""
     given = _normalised({k: v for k, v in overrides.items() if v is not None}, Path.cwd(), False)
-    saved = {}
+    saved, empty = {}, ""
     if path is not None:
         file = Path(path).expanduser()
         saved = _normalised(_read(file), file.absolute().parent, True)
+        if not saved:
+            empty = f"The config {path} is empty: it holds no setting."
     values = _merged(saved, given)
     problems: list[str] = []
     while True:
         try:
-            return Loaded(Config(**values), tuple(problems))
+            return Loaded(Config(**values), tuple(problems), empty)
         except ValidationError as error:
             faults = error.errors()
         for fault in faults:
@@ -79,7 +88,16 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"{path} is too large to be a config. {hint}")
-        values = yaml.load(decoded(path.read_bytes()), _Loader)
+        text = decoded(path.read_bytes())
+        for number, line in enumerate(text.splitlines(), 1):
+            if _ODD_SPACE.match(line[:1000]):
+                raise InputError(
+                    f"{path}, line {number}: it has a no-break space, as text from a web page or "
+                    "a word processor may. Type a plain space in its place."
+                )
+        values = yaml.load(text, _Loader)
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(f"The config {path} cannot be read: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:
@@ -94,7 +112,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _normalised(values: Mapping[Any, Any], folder: Path, in_file: bool) -> dict[str, Any]:
     """Spell keys one way, put the cluster's flags in its section, and anchor paths."""
-    values = _spelled(values)
+    values = _spelled(values, ())
     if flags := {key: values.pop(key) for key in _CLUSTER_FLAGS if key in values}:
         values = _merged(values, {"cluster": flags})
     if isinstance(values.get("scenes"), str | os.PathLike):
@@ -119,15 +137,32 @@ def _normalised(values: Mapping[Any, Any], folder: Path, in_file: bool) -> dict[
     return values
 
 
-def _spelled(values: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
-    """An empty value means the default."""
-    return {
-        str(key).replace("-", "_"): (
-            _spelled(value, depth + 1) if isinstance(value, Mapping) and depth < 3 else value
-        )
-        for key, value in values.items()
-        if value is not None
-    }
+def _spelled(values: Mapping[Any, Any], place: tuple[str, ...]) -> dict[str, Any]:
+    """Keys, and words that are one of a few choices, match in any case. Empty is the default."""
+    known = dict(SECTIONS[place].model_fields) if place in SECTIONS else {}
+    if not place:
+        known |= {key: ClusterSettings.model_fields[key] for key in _CLUSTER_FLAGS}
+    found: dict[str, Any] = {}
+    for written, value in values.items():
+        key = str(written).replace("-", "_")
+        key = key.lower() if key.lower() in known else key
+        if value is None:
+            continue
+        if key in found:
+            raise InputError(f"{'.'.join((*place, key))} is set twice, in two spellings. Keep one.")
+        if isinstance(value, Mapping) and len(place) < 3:
+            value = _spelled(value, (*place, key))
+        elif isinstance(value, str) and key in known:
+            word = value.strip().lower()
+            value = word if word in _words(known[key].annotation) else value
+        found[key] = value
+    return found
+
+
+def _words(kind: Any) -> set[Any]:
+    if get_origin(kind) is Literal:
+        return set(get_args(kind))
+    return {word for each in get_args(kind) for word in _words(each)}
 
 
 def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

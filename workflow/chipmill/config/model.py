@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from chipmill.model.bands import INFRARED, RESOLUTIONS, SCL_CLASSES, band_name
+from chipmill.model.bands import INFRARED, RESOLUTIONS, SCL_CLASSES, band_name, spelled
 from chipmill.model.layer import Layer, Scale
 from chipmill.model.recipe import MAX_SIZE, Recipe
 from chipmill.model.scene import Decoder
@@ -39,7 +39,8 @@ class Config(BaseModel):
     sheet: str | None = Field(None, description="The sheet or layer of the table.")
     size: int = Field(16, description=f"The side of a chip in pixels, up to {MAX_SIZE:,}.")
     bands: tuple[str, ...] = Field(
-        ("B08", "B04", "B03", "B02"), description="The bands in order, by ESA or STAC name."
+        ("nir", "red", "green", "blue"),
+        description="The bands in order, by colour or number. The default is B08, B04, B03, B02.",
     )
     scale: Scale = Field("percentile", description="How raw values become stored ones.")
     percentile: float = Field(
@@ -50,7 +51,8 @@ class Config(BaseModel):
     )
     band_factors: dict[str, _Factor] = Field({}, description="The factor of any single band.")
     fixed_thresholds: dict[str, _Threshold] = Field(
-        {}, description="A band's fixed threshold, in place of 6500 (B06 to B09, B8A) or 4500."
+        {},
+        description="A band's fixed threshold in reflectance × 10,000, in place of 6500 or 4500.",
     )
     clip: bool = Field(False, description="Limit the values to 0…1.")
     mask_classes: tuple[int, ...] = Field(
@@ -62,8 +64,14 @@ class Config(BaseModel):
     offset: Literal["auto"] | int = Field(
         "auto", description="Added to every raw value; `auto` takes it from the metadata."
     )
+    quantification: float | None = Field(
+        None,
+        ge=0.001,
+        le=1e9,
+        description="The raw value of a reflectance of 1, in place of what the scenes state.",
+    )
     dtype: Literal["float32", "float16", "uint8"] | None = Field(
-        None, description="The stored type; float32 by default, and uint16 for `raw`."
+        None, description="The stored type; float32 by default, and the files' own for `raw`."
     )
     compat: Literal["notebook"] | None = Field(
         None, description="Reproduce the sat_cnn notebook's tensors, quirks included."
@@ -89,7 +97,7 @@ class Config(BaseModel):
     )
     cluster: ClusterSettings = Field(ClusterSettings(), description="Where the work runs.")
 
-    @field_validator("size", "percentile", "factor", "offset", mode="before")
+    @field_validator("size", "percentile", "factor", "offset", "quantification", mode="before")
     @classmethod
     def _is_no_boolean(cls, value: Any) -> Any:
         if isinstance(value, bool):
@@ -113,8 +121,8 @@ class Config(BaseModel):
     @field_validator("bands")
     @classmethod
     def _known_bands(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        bands = tuple(map(_band, names))
-        if not bands or len(set(bands)) < len(bands):
+        bands = tuple(spelled(name) or _band(name) for name in names)
+        if not bands or len({band_name(band) or band for band in bands}) < len(bands):
             raise ValueError("name at least one band, and none twice")
         return bands
 
@@ -175,26 +183,27 @@ class Config(BaseModel):
         if self.dtype == "uint8" and self.scale in ("raw", "reflectance"):
             raise ValueError("--dtype uint8 needs thresholds: use --scale percentile or fixed")
         if self.scale == "raw" and (self.dtype or self.clip):
-            raise ValueError("--scale raw stores uint16 unchanged: leave out --dtype and --clip")
+            raise ValueError("--scale raw stores values unchanged: leave out --dtype and --clip")
         if self.compat and self.offset not in ("auto", 0):
             raise ValueError("--compat notebook adds no offset: leave out --offset")
         return self
 
-    @property
-    def recipe(self) -> Recipe:
-        factors = {b: 1.0 if b in INFRARED else self.factor for b in self.bands} | self.band_factors
-        fixed = {b: 6500.0 if b in INFRARED else 4500.0 for b in self.bands} | self.fixed_thresholds
+    def recipe(self, bands: tuple[str, ...]) -> Recipe:
+        """`bands` are those of this config, under Sentinel-2's numbers."""
+        factors = {b: 1.0 if b in INFRARED else self.factor for b in bands} | self.band_factors
+        fixed = {b: 6500.0 if b in INFRARED else 4500.0 for b in bands} | self.fixed_thresholds
         first, last = (day.isoformat() if day else None for day in self.dates or (None, None))
         layer = Layer(
-            bands=self.bands,
+            bands=bands,
             scale=self.scale,
             percentile=self.percentile,
-            factor={band: factors[band] for band in self.bands},
-            fixed_thresholds={band: fixed[band] for band in self.bands},
+            factor={band: factors[band] for band in bands},
+            fixed_thresholds={band: fixed[band] for band in bands},
             clip=self.clip,
             mask_classes=self.mask_classes,
             thresholds=self.thresholds,
             offset=None if self.offset == "auto" else self.offset,
+            quantification=self.quantification,
             dtype="uint16" if self.scale == "raw" else self.dtype or "float32",
             compat=self.compat,
             dates=(first, last),

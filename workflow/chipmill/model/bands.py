@@ -1,4 +1,6 @@
-"""Sentinel-2's bands and scene classes."""
+"""Sentinel-2's bands and scene classes, by which those of other sensors go too."""
+
+import re
 
 # Metres a pixel, in the order of ESA's zero-based `band_id`.
 RESOLUTIONS = {
@@ -13,6 +15,9 @@ STAC_NAMES = {
 # Vegetation is bright in these, so their thresholds need no headroom.
 INFRARED = frozenset({"B06", "B07", "B08", "B8A", "B09"})
 
+# What stands for a reflectance of 1 in ESA's products, and in the fixed thresholds.
+STANDARD_SCALE = 10_000.0
+
 SCL_CLASSES = range(12)
 SCL_NO_DATA = 0
 SCL_CLOUD = (3, 8, 9, 10)
@@ -24,3 +29,11 @@ def band_name(text: str) -> str | None:
     if len(name) == 2 and name[0] == "B":
         name = f"B0{name[1]}"
     return name if name in RESOLUTIONS else STAC_NAMES.get(name.lower())
+
+
+def spelled(text: str) -> str | None:
+    """Write a band that a user names in one way: as `B04`, `red` or Landsat's `SR_B4`."""
+    text = text.strip()
+    if re.fullmatch(r"SR_B[1-7]", text, re.IGNORECASE):
+        return text.upper()
+    return text.lower() if text.lower() in STAC_NAMES else band_name(text)

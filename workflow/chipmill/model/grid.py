@@ -106,6 +106,21 @@ class Grid:
         rows, cols = (self.north - north) / self.pixel_height, (west - self.west) / self.pixel_width
         return _whole(np.rint(rows)), _whole(np.rint(cols))
 
+    def offset_of(self, other: Grid) -> tuple[int, int]:
+        """Return the row and column at which a grid on the same lattice starts."""
+        down, across = self.north - other.north, other.west - self.west
+        return round(down / self.pixel_height), round(across / self.pixel_width)
+
+    def shares_lattice(self, other: Grid) -> bool:
+        """Tell whether all of another grid's corners are corners of our pixels, to a hundredth."""
+        row, col = self.offset_of(other)
+        west, north = self.west + col * self.pixel_width, self.north - row * self.pixel_height
+        across = other.west - west, other.east - west - other.width * self.pixel_width
+        down = other.north - north, other.south - north + other.height * self.pixel_height
+        return max(map(abs, across)) < self.pixel_width / 100 and (
+            max(map(abs, down)) < self.pixel_height / 100
+        )
+
     def sample(self, other: Grid) -> tuple[Ints, Ints]:
         """Return the row and the column of `other` under each of this grid's pixel centres.
 

@@ -21,11 +21,12 @@ class Layer:
     scale: Scale = "percentile"
     percentile: float = 99.5
     factor: dict[str, float] = field(default_factory=dict)
-    fixed_thresholds: dict[str, float] = field(default_factory=dict)
+    fixed_thresholds: dict[str, float] = field(default_factory=dict)  # reflectance × 10,000
     clip: bool = False
     mask_classes: tuple[int, ...] = (4,)
     thresholds: Literal["scene", "global"] = "scene"
     offset: int | None = None  # None takes each scene's own
+    quantification: float | None = None  # likewise
     dtype: str = "float32"
     compat: Literal["notebook"] | None = None
     dates: tuple[str | None, str | None] = (None, None)  # ISO dates, both included

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+import numpy as np
+
 from chipmill.model.arrays import Floats, Ints
 from chipmill.model.grid import Grid
 from chipmill.model.layer import Layer
@@ -44,9 +46,8 @@ class Recipe:
             name=layer.name, dtype=layer.dtype, shape=shape, channels=layer.bands, nodata=0
         )
 
-    @property
-    def raw_chip_bytes(self) -> int:
-        return self.size**2 * len(self.layer.bands) * 2
+    def raw_chip_bytes(self, held: str) -> int:
+        return self.size**2 * len(self.layer.bands) * np.dtype(held).itemsize
 
     def origins(self, grid: Grid, x: Floats, y: Floats) -> tuple[Ints, Ints]:
         rule = grid.notebook_origins if self.layer.compat else grid.chip_origins

@@ -6,13 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from chipmill.model.bands import STANDARD_SCALE
 from chipmill.model.grid import Grid
 from chipmill.model.scene import Scene
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CoarseHistogram:
-    """Each band's masked pixels, from 0 up in even steps. The end bins take what lies beyond."""
+    """Each band's masked pixels, in even steps of reflectance × 10,000 from 0.
+
+    The end bins take what lies beyond.
+    """
 
     step: int
     counts: Sequence[Sequence[int]]
@@ -27,10 +31,12 @@ class SceneRecord:
     acquired: str | None = None  # ISO 8601
     crs: str | None = None
     grid: Grid | None = None
-    offsets: Sequence[int] = ()
+    dtype: str = "uint16"  # holds its files' values
+    offsets: Sequence[float] = ()
     offset_source: str = ""
     quantification: Sequence[float] = ()
-    thresholds: Sequence[float] | None = None
+    quantification_source: str = ""
+    thresholds: Sequence[float] | None = None  # in its files' own units
     fallback: str | None = None  # why the thresholds are the fixed ones
     mask_pixels: Sequence[int] | None = None
     histogram: CoarseHistogram | None = None
@@ -46,6 +52,8 @@ class SceneRecord:
             acquired=scene.acquired.isoformat() if scene.acquired else None,
             crs=scene.crs,
             grid=scene.grid,
+            dtype=scene.held,
+            quantification_source=scene.quantification_source,
             offsets=[band.offset for band in scene.bands],
             offset_source=scene.offset_source,
             quantification=[band.quantification for band in scene.bands],
@@ -58,6 +66,12 @@ class SceneRecord:
             if values.get(name):
                 values[name] = kind(**values[name])
         return cls(**values)
+
+    @property
+    def standard_thresholds(self) -> list[float]:
+        """The thresholds as reflectance × 10,000, in which those of any scenes can be compared."""
+        pairs = zip(self.thresholds or (), self.quantification, strict=False)
+        return [value * (STANDARD_SCALE / unit) for value, unit in pairs]
 
     @property
     def gave_pixels(self) -> bool:

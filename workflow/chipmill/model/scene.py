@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
+from chipmill.model.bands import STANDARD_SCALE
 from chipmill.model.grid import Grid
 
 # What decodes JPEG 2000 on the CPU. `auto` is our own decoder, wherever it covers the file.
@@ -44,18 +45,30 @@ class File:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Raster:
-    """One band of one file, of unsigned 8- or 16-bit pixels."""
+    """One band of one file, or of the files that one export was cut into."""
 
-    file: File
+    file: File  # the first, if there are several
     index: int = 1  # GDAL's band number
     grid: Grid
     block_height: int  # the unit that the file is stored in
     block_width: int
     driver: str
     dtype: str
-    nodata: int | None = None
+    held: str = "uint16"  # the type whose codes a reader gives
+    nodata: float | None = None  # infinity stands for NaN, which equals nothing
+    # The band that is 0 where there is no data, or 0 for the mask that GDAL keeps beside them.
+    mask: int | None = None
+    mask_is_unnamed: bool = False  # then its values must show that it is one
+    # For a layer of quality flags: bits, and the SCL class that each means. The first set decides.
+    flags: tuple[tuple[int, int], ...] = ()
     nbytes: int
     stamp: str  # differs whenever the file's bytes may have changed
+    pieces: tuple[Raster, ...] = ()
+
+    @property
+    def files(self) -> tuple[Raster, ...]:
+        """The rasters of one file each that it is made of."""
+        return self.pieces or (self,)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,8 +77,8 @@ class Band:
 
     name: str
     raster: Raster
-    offset: int = 0
-    quantification: float = 10_000.0
+    offset: float = 0
+    quantification: float = STANDARD_SCALE
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,6 +97,8 @@ class Scene:
     bands: tuple[Band, ...]
     scl: Raster | None
     offset_source: str = ""  # such as "MTD_MSIL2A.xml", "--offset" or "no metadata"
+    quantification_source: str = ""
+    scale_is_stated: bool = False  # by this very product, and not by its family or by default
     no_scl_reason: str = ""  # such as "it is a Level-1C product, which has no SCL"
     problems: tuple[str, ...] = ()  # bad input, such as a missing band; whole messages
     unreadable: tuple[str, ...] = ()  # damaged or unreachable files; whole messages
@@ -92,6 +107,11 @@ class Scene:
     @property
     def epsg(self) -> int:
         return epsg_of(self.crs)
+
+    @property
+    def held(self) -> str:
+        """The type that holds all its bands' values."""
+        return self.bands[0].raster.held if self.bands else "uint16"
 
     @property
     def whole_grid(self) -> Grid:

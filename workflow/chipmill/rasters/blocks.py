@@ -7,18 +7,20 @@ import tempfile
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
 from chipmill.model.arrays import Array, Bools
+from chipmill.model.codes import code_type
 from chipmill.model.grid import CELL, Window
 from chipmill.model.scene import Decoder, Raster
 from chipmill.rasters import gdal, tiff
 from chipmill.rasters.files import damaged, open_bytes
 from chipmill.rasters.ranges import Unsupported, naming
+from chipmill.rasters.validity import coded
 
 if TYPE_CHECKING:
     from chipmill.rasters.jp2.reader import Jp2Reader
@@ -83,7 +85,7 @@ class Request:
 
 
 def read_together(requests: Sequence[Request]) -> Generator[list[Array], None, None]:
-    """Yield each request's bands, with a tagged nodata as 0. JP2 tiles share the decoder's lanes.
+    """Yield the codes of each request's bands. JP2 tiles share the decoder's lanes.
 
     It uses the calling thread alone, and decodes without the GIL. Damage and truncation raise a
     `ReadError` that names the file.
@@ -91,15 +93,30 @@ def read_together(requests: Sequence[Request]) -> Generator[list[Array], None, N
     tiles = [request.reader.tile(request.window, request.wanted) for request in requests]
     with closing(_decode([tile for tile in tiles if tile])) as decoded:
         for request, tile in zip(requests, tiles, strict=True):
-            raster = request.reader.raster
-            with naming(raster.file):
-                if tile:
-                    bands = [next(decoded)] * len(request.indexes)
-                else:
-                    bands = request.reader.read_pieces(request)
-            for pixels in bands if raster.nodata else ():
-                pixels[pixels == raster.nodata] = 0
+            if request.reader.raster.pieces:
+                yield _read_across_files(request)
+                continue
+            with naming(request.reader.raster.file):
+                bands = request.reader.codes(request, next(decoded) if tile else None)
             yield bands
+
+
+def _read_across_files(request: Request) -> list[Array]:
+    """Files are opened for each block, since an export may have more than a process may hold."""
+    raster, window = request.reader.raster, request.window
+    bands = np.zeros((len(request.indexes), window.height, window.width), code_type(raster.held))
+    for piece in raster.pieces:
+        row, col = raster.grid.offset_of(piece.grid)
+        top, left = max(window.row, row), max(window.col, col)
+        height = min(window.row + window.height, row + piece.grid.height) - top
+        width = min(window.col + window.width, col + piece.grid.width) - left
+        if height > 0 and width > 0:
+            own = Window(row=top - row, col=left - col, height=height, width=width)
+            wanted = request.wanted if (height, width) == (window.height, window.width) else None
+            with BlockReader(replace(piece, held=raster.held), request.reader.decoder) as reader:
+                (found,) = read_together([Request(reader, own, request.indexes, wanted)])
+            bands[:, top - window.row :, left - window.col :][:, :height, :width] = found
+    return list(bands)
 
 
 def _decode(tiles: list[Tile]) -> Generator[Array, None, None]:
@@ -124,7 +141,7 @@ class BlockReader:
     """Reads one raster's blocks, for any number of threads, while its `with` block lasts."""
 
     def __init__(self, raster: Raster, decoder: Decoder = "auto") -> None:
-        self.raster, self._decoder = raster, decoder
+        self.raster, self.decoder = raster, decoder
         self._open = ExitStack()
         self._jp2: Jp2Reader | None = None
         self._pieces: tiff.TiffIndex | None = None
@@ -133,13 +150,15 @@ class BlockReader:
 
     def __enter__(self) -> Self:
         raster = self.raster
+        if raster.pieces:
+            return self
         with ExitStack() as stack, naming(raster.file):
             self._source = stack.enter_context(open_bytes(raster.file))
             if raster.driver.startswith("JP2"):
                 # Imported here, since it brings numba to a process that may need none.
                 from chipmill.rasters.jp2.reader import Jp2Reader
 
-                self._jp2 = Jp2Reader(self._source, raster, self._decoder)
+                self._jp2 = Jp2Reader(self._source, raster, self.decoder)
             else:
                 with suppress(Unsupported):
                     self._pieces = tiff.index_pieces(self._source, raster)
@@ -168,11 +187,29 @@ class BlockReader:
             return self._jp2.codestream(window, wanted) if self._jp2 else None
 
     def tile(self, window: Window, wanted: Bools | None) -> Tile | None:
-        """Fetch a block of a JP2, or return None if `read_pieces` must read it."""
+        """Fetch a block of a JP2, or return None if `codes` must read it."""
         with naming(self.raster.file):
             return self._jp2.tile(window, wanted) if self._jp2 else None
 
-    def read_pieces(self, request: Request) -> list[Array]:
+    def codes(self, request: Request, decoded: Array | None) -> list[Array]:
+        """Finish a request, whose pixels the JP2 decoder may have given."""
+        raster, mask = self.raster, None
+        if decoded is not None:
+            bands = [decoded] * len(request.indexes)
+        elif raster.mask:
+            *bands, mask = self._read_pieces(
+                replace(request, indexes=[*request.indexes, raster.mask])
+            )
+        else:
+            bands = self._read_pieces(request)
+        if raster.mask == 0:
+            w = request.window
+            with self._in_gdal(None, ()) as dataset:
+                place = (w.row, w.row + w.height), (w.col, w.col + w.width)
+                mask = dataset.read_masks(1, window=place)
+        return [coded(raster, pixels, mask) for pixels in bands]
+
+    def _read_pieces(self, request: Request) -> list[Array]:
         """Inflate a GeoTIFF's tiles or strips, or leave the block to GDAL."""
         raster, pieces, window, indexes = self.raster, self._pieces, request.window, request.indexes
         height, width = raster.block_height, raster.block_width
@@ -200,11 +237,11 @@ class BlockReader:
         return list(pixels)
 
     @contextmanager
-    def _in_gdal(self, rectangles: list[Any], indexes: Sequence[int]) -> Iterator[Any]:
+    def _in_gdal(self, rectangles: list[Any] | None, indexes: Sequence[int]) -> Iterator[Any]:
         file = self.raster.file
         if not file.remote:
             opened = gdal.open_raster(file)
-        elif self._pieces:
+        elif self._pieces and rectangles is not None:
             bands = [index - 1 for index in indexes]
             spans = [s for rows, cols in rectangles for s in self._pieces.spans(rows, cols, bands)]
             opened = gdal.open_raster(file, spans)

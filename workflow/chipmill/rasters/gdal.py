@@ -77,11 +77,10 @@ def local_copy(file: File, spans: Spans | None) -> Iterator[str]:
             copy = _SparseCopy(source, stream)
             # GDAL will say what is wrong with a file that is neither.
             with suppress(Damaged, Unsupported):
-                (
-                    tiff.read_tags
-                    if copy.read(0, min(2, copy.size)) in (b"II", b"MM")
-                    else jp2.read_metadata
-                )(copy)
+                if copy.read(0, min(2, copy.size)) in (b"II", b"MM"):
+                    tiff.read_tags(copy, masks=not spans)
+                else:
+                    jp2.read_metadata(copy)
             copy.fetch([(0, source.size)] if spans is None else spans)
         yield str(path)
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from chipmill.errors import InputError
+from chipmill.model.codes import held_type
 from chipmill.model.grid import Grid
 from chipmill.model.scene import File, Raster
 
@@ -24,10 +25,19 @@ def raster_of(dataset: Any, file: File, index: int, grid: Grid, nbytes: int, sta
         block_width=width,
         driver=dataset.driver,
         dtype=dataset.dtypes[index - 1],
-        nodata=int(nodata) if nodata is not None and float(nodata).is_integer() else None,
+        held=held_type(dataset.dtypes[index - 1]),
+        nodata=_nodata(nodata, dataset.dtypes[index - 1]),
         nbytes=nbytes,
         stamp=stamp,
     )
+
+
+def _nodata(value: float | None, dtype: str) -> float | None:
+    if value is None:
+        return None
+    if float(value).is_integer():
+        return int(value)
+    return None if "float" not in dtype else math.inf if math.isnan(value) else value
 
 
 def grid_of(dataset: Any) -> Grid:

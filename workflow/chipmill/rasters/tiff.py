@@ -7,6 +7,7 @@ import logging
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from chipmill.rasters.ranges import Damaged, Unsupported, read_spans
 
 _NONE, _DEFLATE = 1, (8, 32946)
 _MOST_SAMPLES = 64
+_MASK, _MOST_PAGES = 4, 32
 
 _reading = threading.local()
 
@@ -34,7 +36,8 @@ class TiffIndex:
     sizes: Ints  # 0 for a piece that a sparse file leaves out
     compressed: bool
     inflatable: bool  # whether `inflate` can decode them
-    dtype: np.dtype[np.unsignedinteger]
+    dtype: np.dtype[Any]
+    blank: float  # what a piece that is left out holds
     samples: int  # interleaved in a piece
     differenced: bool
 
@@ -47,8 +50,11 @@ class TiffIndex:
         return np.stack([starts, starts + sizes], axis=-1).reshape(-1, 2)
 
 
-def read_tags(source: Bytes) -> Any:
-    """Return tifffile's page of the first image, with the values of all its tags read."""
+def read_tags(source: Bytes, *, masks: bool = False) -> Any:
+    """Return tifffile's page of the first image, with the values of all its tags read.
+
+    With `masks`, also read the directories in which GDAL looks for the image's mask.
+    """
     import tifffile
 
     # What is wrong with a file is for GDAL or for us to say.
@@ -57,8 +63,10 @@ def read_tags(source: Bytes) -> Any:
     try:
         with tifffile.TiffFile(io.BufferedReader(_Stream(source), 4096)) as file:
             page = file.pages.first
-            for tag in page.tags:
-                tag.value  # noqa: B018 (it is loaded on first use)
+            later: Any = islice(file.pages, 1, _MOST_PAGES if masks else 1)
+            for each in (page, *(each for each in later if each.subfiletype == _MASK)):
+                for tag in each.tags:
+                    tag.value  # noqa: B018 (it is loaded on first use)
     except ReadError:
         raise
     except Exception as error:  # a damaged directory raises nearly any kind
@@ -135,6 +143,7 @@ def index_pieces(source: Bytes, raster: Raster) -> TiffIndex:
         and page.fillorder == 1
         and page.predictor in (1, 2),
         dtype=dtype,
+        blank=raster.nodata or 0 if dtype.kind != "u" else 0,
         samples=1 if apart else samples,
         differenced=page.predictor == 2,
     )
@@ -169,6 +178,8 @@ def _inflate_plane(
     if spans and needed.size == 1 and window.width == pieces.width:
         return _inflate_piece(next(fetched), pieces, window.height, samples)
     pixels = np.zeros((len(samples), window.height, window.width), pieces.dtype.newbyteorder("="))
+    if pieces.blank and not sizes.all():
+        pixels[:] = pieces.blank
     for (i, j), data in zip(np.argwhere(needed).tolist(), fetched, strict=True):
         top, left = i * pieces.height, j * pieces.width
         places = pixels[:, top : top + pieces.height, left : left + pieces.width]
@@ -193,5 +204,6 @@ def _inflate_piece(
     native = pieces.dtype.newbyteorder("=")
     bands = [np.ascontiguousarray(piece[:rows, :, sample], native) for sample in samples]
     for band in bands if pieces.differenced else ():
-        imagecodecs.delta_decode(band, axis=-1, out=band)
+        bits = band.view(f"u{band.itemsize}")  # floats too are differenced as whole numbers
+        imagecodecs.delta_decode(bits, axis=-1, out=bits)
     return bands

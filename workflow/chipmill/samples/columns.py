@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Literal
 
 from chipmill.errors import InputError
+from chipmill.samples.hemispheres import is_hemisphere_name
 from chipmill.samples.tables import Table
 from chipmill.samples.tables.header import is_number
 from chipmill.samples.tables.table import name_key
@@ -46,7 +47,7 @@ _AXES = {
 _FILLER = re.compile(r"deg(rees?)?|dec(imal)?|dd|in|[men]|met(re|er)s|wgs|84|epsg|4326|coord.*")
 _OTHER_DATUM = re.compile(r"\b(nad|osgb|ed|agd|sad|dhdn|tokyo|pulkovo|gcj|bd|rad|radians)\b")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_a-zA-Z]+")
-_WKT_NAMES = ("wkt", "geometry", "geom", "thegeom", "wktgeom")
+_WKT_NAMES = ("wkt", "geometry", "geom", "thegeom", "wktgeom", "geo", "geojson", "stasgeojson")
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +113,10 @@ def usual_pair(table: Table, order: Sequence[Family]) -> Pair | None:
     return best[0]
 
 
+def has_pair(table: Table) -> bool:
+    return bool(_pairs(table.header, table.columns.column_names))
+
+
 def wkt_column(table: Table) -> str | None:
     return next((column for name in _WKT_NAMES for column in table.named(name)), None)
 
@@ -170,6 +175,10 @@ def _role(name: str) -> tuple[Family, int, str] | None:
         return None
     if known := _AXES.get(name_key(name)):
         return *known, ""
+    if is_hemisphere_name(name) and not re.search(
+        r"(?i)[ns][^a-z]*[ns]\W+$|[ew][^a-z]*[ew]\W+$", name
+    ):
+        return None  # but `Latitude (N/S)` is the number
     bare = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
     words = [word.casefold() for word in _WORD.findall(bare)]
     words = [word for word in words if not _FILLER.fullmatch(word)]

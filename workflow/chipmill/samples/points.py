@@ -20,6 +20,7 @@ from chipmill.model.arrow import to_numpy
 from chipmill.model.samples import Samples
 from chipmill.samples import positions
 from chipmill.samples.columns import TILE_COLUMN, is_point_header, named_column
+from chipmill.samples.hemispheres import apply_hemispheres
 from chipmill.samples.positions import Coordinates
 from chipmill.samples.tables import Table, read_seq, read_table
 from chipmill.samples.tables.cells import plain
@@ -56,8 +57,11 @@ def read_points(
     fatal: list[str] = []
     try:
         given = None if crs is None else positions.parse_crs(crs, "--crs")
+        table = positions.with_cell_geometry(table, named=x is not None)
         layout = positions.find_coordinates(table, x, y, given, tiled)
         table, east, north = _coordinates(table, layout)
+        if layout.pair.x != layout.pair.y and layout.in_degrees and not table.geometry:
+            apply_hemispheres(table, (layout.pair.x, layout.pair.y), (east, north))
         positions.check_crs(table, layout, east, north, tiled)
     except InputError as error:
         fatal += error.problems

@@ -19,6 +19,7 @@ from chipmill.samples import columns
 from chipmill.samples.columns import Family, Pair
 from chipmill.samples.tables import Table
 from chipmill.samples.tables.cells import is_text, matches, plain
+from chipmill.samples.tables.geojson import with_geojson_cells
 from chipmill.samples.tables.geometry import other_shapes
 from chipmill.samples.tables.numbers import Kind, Numbers, parse_numbers
 
@@ -39,6 +40,10 @@ class Coordinates:
     pair: Pair
     crs: str | None  # None if the tile settles it, or nothing does
 
+    @property
+    def in_degrees(self) -> bool:
+        return self.pair.family == "degrees" if self.crs is None else _is_geographic(self.crs)
+
 
 def parse_crs(text: str, origin: str) -> CRS:
     """Read a CRS that has a position on the ground, or say that `origin` gave a bad one."""
@@ -53,6 +58,16 @@ def parse_crs(text: str, origin: str) -> CRS:
             f"{origin}: {crs.name} gives no map position. Give a geographic or projected CRS."
         )
     return crs
+
+
+def with_cell_geometry(table: Table, *, named: bool) -> Table:
+    """Take a column of GeoJSON text as the geometry, if nothing else places the rows."""
+    name = None if named or table.geometry else columns.wkt_column(table)
+    if not name or not is_text(text := plain(table.columns[name])):
+        return table
+    if not matches(text, r"^\s*\{").any() or columns.has_pair(table):
+        return table
+    return with_geojson_cells(table, name)
 
 
 def find_coordinates(
@@ -83,8 +98,9 @@ def read_coordinates(table: Table, layout: Coordinates) -> tuple[Numbers, Number
     pair = layout.pair
     if pair.x == pair.y:
         return _from_wkt(table, pair.x)
-    angles = pair.family == "degrees" if layout.crs is None else _is_geographic(layout.crs)
-    kinds: tuple[Kind, Kind] = ("longitude", "latitude") if angles else ("length", "length")
+    kinds: tuple[Kind, Kind] = (
+        ("longitude", "latitude") if layout.in_degrees else ("length", "length")
+    )
     with ThreadPoolExecutor(1) as pool:
         y = pool.submit(parse_numbers, table, pair.y, kinds[1], pair.x)
         return parse_numbers(table, pair.x, kinds[0], pair.y), y.result()

@@ -20,6 +20,11 @@ FORMAT_VERSION = 1
 METADATA = "zarr.json"
 TABLE = "input/table"
 RUN = "run"
+# Names that no field may take, since a store has them for its own arrays or may come to.
+RESERVED = frozenset(
+    {"input", RUN, "seq", "split", "status", "valid_fraction", "cloud_fraction", "scene", "choice"}
+    | {"candidates", "epsg", "west", "north", "pixel_width", "pixel_height"}
+)
 FLAGS: dict[str, type[IntEnum]] = {"status": Status, "split": Split, "choice": Choice}
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}

@@ -34,6 +34,10 @@ class Meaning:
     scaled: bool = False
     normalized: bool = False
     zero_is_nodata: bool = False
+    # In a store of chips, the stored values of a reflectance of 1. Empty where it is unknown, and
+    # NaN where the chips were scaled as they were cut.
+    quantifications: frozenset[float] = frozenset()
+    holds_offset: bool = False
     flat: bool = False  # has no channel axis outside the loader
 
 
@@ -199,6 +203,8 @@ def side_by_side(fields: Sequence[Images]) -> Images:
         scaled=any(meaning.scaled for meaning in meanings),
         normalized=any(meaning.normalized for meaning in meanings),
         zero_is_nodata=all(meaning.zero_is_nodata for meaning in meanings),
+        quantifications=frozenset().union(*(meaning.quantifications for meaning in meanings)),
+        holds_offset=any(meaning.holds_offset for meaning in meanings),
         flat=False,
     )
     parts = tuple(part for field in fields for part in field.parts)

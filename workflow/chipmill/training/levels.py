@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -11,10 +13,13 @@ import numpy as np
 
 from chipmill.errors import InputError
 from chipmill.model.arrays import Floats
+from chipmill.model.bands import STANDARD_SCALE
 from chipmill.training.batch import Batch, Names, Transform
 from chipmill.training.colour import rgb_places
 from chipmill.training.draws import whole_number
 from chipmill.training.images import Meaning
+
+log = logging.getLogger(__name__)
 
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 BIGEARTHNET = {
@@ -149,6 +154,13 @@ def _imagenet(name: str, meaning: Meaning) -> tuple[Floats, Floats, Floats]:
             f"Normalize: the ImageNet preset is for red, green and blue, but {name} has "
             f"{len(meaning.channels)} channels. Use the store's statistics, or choose fields=."
         )
+    raw = {unit for unit in meaning.quantifications if not np.isnan(unit)}
+    if raw and not meaning.scaled and raw != {*np.nan_to_num(meaning.white, nan=1).flat}:
+        raise InputError(
+            f"Normalize: the ImageNet preset is for values from 0 to 1, but {name} holds "
+            f"reflectance × {max(raw):,.0f}. Put Scale(white_level=…) before it, or use the "
+            "store's statistics."
+        )
     mean, std = np.array(_IMAGENET)[:, np.argsort(rgb_places(meaning) or (0, 1, 2))]
     return mean, std, _unit_of_one(meaning)
 
@@ -160,13 +172,26 @@ def _bigearthnet(name: str, meaning: Meaning) -> tuple[Floats, Floats, Floats]:
             f"Normalize: the BigEarthNet preset has no band {unknown[0]!r}, which {name} has. "
             f"It covers {', '.join(BIGEARTHNET)}."
         )
-    if meaning.scaled and (meaning.unit == 1).all() and set(bands) - {"VV", "VH"}:
+    if other := meaning.quantifications - {STANDARD_SCALE}:
+        unit = max(other)
+        how = "was scaled when it was cut" if np.isnan(unit) else f"holds reflectance × {unit:,.0f}"
         raise InputError(
-            f"Normalize: the BigEarthNet preset is for raw values, but {name} was scaled when it "
-            "was cut. Use the store's statistics."
+            f"Normalize: the BigEarthNet preset is for raw values of reflectance × 10,000, but "
+            f"{name} {how}. Use the store's statistics."
         )
+    if meaning.holds_offset:
+        _warn_of_offset(name)
     mean, std = np.array([BIGEARTHNET[band] for band in bands]).T
     return mean, std, np.ones_like(meaning.unit)
+
+
+@cache  # rather than for every batch
+def _warn_of_offset(name: str) -> None:
+    log.warning(
+        "Normalize: the BigEarthNet preset is for values without an offset, but %s was cut raw "
+        "from scenes that have one. Use the store's statistics.",
+        name,
+    )
 
 
 def _saved(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import nan, prod
 from typing import Any
 
 import numpy as np
 
 from chipmill.model.arrays import Ints
 from chipmill.model.recipe import tensors_layer
+from chipmill.model.records import scene_records
 from chipmill.model.schema import Field
 from chipmill.store.arrays import FixedArray, damaged
 from chipmill.store.reading import Store
@@ -42,6 +43,11 @@ class FieldReader:
             self._role = {TARGET: "target", STYLE: "style"}.get(field.name, "image")
         scale = layer.scale if (layer := tensors_layer(store.attributes)) else "raw"
         self._cut_scaled = field.name == "tensors" and scale != "raw" and self._dtype.kind == "f"
+        cut = scene_records(store.attributes) if field.name == "tensors" else []
+        cut = [scene for scene in cut if scene.gave_pixels]
+        units = {unit for scene in cut for unit in scene.quantification}
+        self._quantifications = frozenset(units if scale == "raw" else [nan])
+        self._holds_offset = scale == "raw" and any(any(scene.offsets) for scene in cut)
         self.nbytes: int = store[field.name].nbytes
         self.row_bytes = prod(self._nominal) * self._pixel_bytes
 
@@ -88,6 +94,8 @@ class FieldReader:
             unit=np.ones((1, count)),
             scaled=self._cut_scaled,
             zero_is_nodata=self.field.nodata == 0,
+            quantifications=self._quantifications,
+            holds_offset=self._holds_offset,
             flat=len(self.field.shape) == 2,
         )
         part = Plane(places=places, channels=count, dtype=self._dtype, owner=self._arrays)

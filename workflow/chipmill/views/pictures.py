@@ -11,7 +11,7 @@ import numpy as np
 
 from chipmill.errors import InputError
 from chipmill.model.arrays import Array, Bools, Floats, Ints
-from chipmill.model.bands import RESOLUTIONS
+from chipmill.model.bands import RESOLUTIONS, STANDARD_SCALE
 from chipmill.model.layer import Layer
 from chipmill.model.recipe import tensors_layer
 from chipmill.model.records import SceneRecord, scene_record
@@ -32,7 +32,6 @@ STATUS_COLOURS = {
 _TITLES = {"rgb": "true colour", "false-colour": "false colour"}
 _ID_NAMES = ("id", "pcds", "postcode", "name", "patch_name_s2", "file", "filename", "path")
 _LONGEST_SIDE = 1024  # larger images are thinned before they are coloured
-_QUANTIFICATION = 10_000
 _TOO_DARK = 0.1  # of the white level: 11-bit pixels in a 16-bit file, for one
 
 
@@ -169,7 +168,7 @@ def _paint_chips(store: Store, layer: Layer, view: View, rows: Ints) -> list[Arr
 
 def _natural(store: Store, view: View, pixels: Floats) -> Array:
     bands = [(store.fields[name].channels or (name,))[channel] for name, channel in view.sources]
-    return np.dstack([tone(pixels[..., n] / _QUANTIFICATION, b) for n, b in enumerate(bands)])
+    return np.dstack([tone(pixels[..., n] / STANDARD_SCALE, b) for n, b in enumerate(bands)])
 
 
 def _classes(labels: Floats) -> Array:

@@ -17,9 +17,13 @@ import numpy as np
 
 from chipmill import progress
 from chipmill.catalogs import find_products
+from chipmill.chips.cut.histograms import Histogram
 from chipmill.chips.cut.pieces import index_maps
+from chipmill.chips.cut.plausibility import check_scale
 from chipmill.errors import InputError, ReadError, WorkError
+from chipmill.model import codes
 from chipmill.model.arrays import Array, Floats
+from chipmill.model.bands import STAC_NAMES
 from chipmill.model.grid import Grid
 from chipmill.model.scene import Band, Decoder, Scene
 from chipmill.rasters import files
@@ -34,7 +38,10 @@ from chipmill.views.output import output_file
 
 log = logging.getLogger(__name__)
 
-_BANDS = {**COMPOSITES, "ndvi": ("B08", "B04"), "bands": DEFAULT_BANDS}
+# By colour, which means the same in every family.
+_COLOURS = {band: name for name, band in STAC_NAMES.items()}
+_BANDS = {kind: tuple(_COLOURS[band] for band in bands) for kind, bands in COMPOSITES.items()}
+_BANDS |= {"ndvi": ("nir", "red"), "bands": DEFAULT_BANDS}
 _STRIP = 256  # rows
 _PNG_SIDE = 4096  # viewers struggle with more
 # Red for water and bare ground, through yellow, to green for dense plants.
@@ -57,13 +64,14 @@ class _Picture:
             return {"count": 4, "dtype": "uint8", "photometric": "RGB", "alpha": "YES"}
         if self.kind == "ndvi":
             return {"count": 1, "dtype": "float32", "nodata": math.nan}
-        return {"count": len(self.scene.bands), "dtype": "uint16", "nodata": 0}
+        (nodata,) = codes.decode(np.zeros(1), self.scene.held).tolist()
+        return {"count": len(self.scene.bands), "dtype": self.scene.held, "nodata": nodata}
 
     def render(self, raw: Sequence[Array]) -> Array:
         """Turn a strip of each band into the output's (band, y, x)."""
         bands = self.scene.bands
         if self.kind == "bands":
-            return np.stack(raw)
+            return codes.decode(np.stack(raw), self.scene.held)
         if self.kind == "ndvi":
             index = _ndvi(bands, raw)
             if not self.coloured:
@@ -77,13 +85,16 @@ class _Picture:
             valid = np.logical_and.reduce(raw)
             planes = [
                 tone(_reflectance(band, np.arange(2**16)), band.name)[pixels]
+                if codes.is_narrow(self.scene.held)
+                else tone(_reflectance(band, pixels), band.name)
                 for band, pixels in zip(bands, raw, strict=True)
             ]
         return np.stack([*planes, np.full_like(planes[0], 255)]) * valid
 
 
 def _reflectance(band: Band, raw: Array) -> Floats:
-    return (raw.astype(np.float32) + band.offset) / np.float32(band.quantification)
+    values = np.nan_to_num(codes.decode(raw, band.raster.held).astype(np.float32))
+    return (values + band.offset) / np.float32(band.quantification)
 
 
 def _ndvi(bands: Sequence[Band], raw: Sequence[Array]) -> Floats:
@@ -104,6 +115,7 @@ def write_preview(
     values: bool = False,
     max_size: int | None = None,
     offset: int | None = None,
+    quantification: float | None = None,
     decoder: Decoder = "auto",
     overwrite: bool = False,
 ) -> Path:
@@ -117,18 +129,24 @@ def write_preview(
     _check_options(kind, bands is not None, values, max_size, png)
     target = output_file(out, [".tif", ".tiff", ".png"], overwrite=overwrite)
     found = _one_scene(
-        os.fspath(scene), band_names(_BANDS[kind] if bands is None else bands), offset
+        os.fspath(scene),
+        band_names(_BANDS[kind] if bands is None else bands),
+        offset,
+        quantification,
     )
     if any(
         target.exists() and not r.file.remote and target.samefile(r.file.location)
-        for r in found.rasters
+        for raster in found.rasters
+        for r in raster.files
     ):
         raise InputError(f"{target} is one of the scene's own files. Choose another output.")
     grid = _thinned(found.whole_grid, max_size or (_PNG_SIDE if png else None))
     picture = _Picture(scene=found, grid=grid, kind=kind, coloured=kind != "bands" and not values)
     pixel_bytes = picture.profile["count"] * np.dtype(picture.profile["dtype"]).itemsize
     check_space(target, 3 * grid.width * grid.height * pixel_bytes)  # the draft, and overviews
-    list(in_threads(files.verify, {band.raster.file for band in found.bands}))
+    list(
+        in_threads(files.verify, {each.file for band in found.bands for each in band.raster.files})
+    )
     with (
         disk_errors(target),
         _gdal(target),
@@ -153,14 +171,16 @@ def _check_options(kind: str, bands: bool, values: bool, max_size: int | None, p
         raise InputError(*problems)
 
 
-def _one_scene(source: str, bands: Sequence[str], offset: int | None) -> Scene:
+def _one_scene(
+    source: str, bands: Sequence[str], offset: int | None, quantification: float | None
+) -> Scene:
     products = find_products([source])
     if len(products) > 1:
         raise InputError(
             f"A preview shows one scene, and this source holds {len(products):,}. Name one, "
             f"such as {products[0].source}"
         )
-    (scene,) = open_scenes(products, bands, offset)
+    (scene,) = open_scenes(products, bands, offset, quantification)
     if len(scene.bands) < len(bands):
         raise ReadError("\n".join(scene.unreadable))
     return scene
@@ -221,9 +241,14 @@ def _write_draft(picture: _Picture, path: Path, decoder: Decoder) -> None:
             draft.scales = [1 / band.quantification for band in bands]
             draft.offsets = [band.offset / band.quantification for band in bands]
         strips = [_strips(reader, grid) for reader in readers]
+        seen: list[list[Array]] = [[] for _ in bands]
         for top, *raw in zip(range(0, grid.height, _STRIP), *strips, strict=True):
             draft.write(picture.render(raw), window=((top, top + len(raw[0])), (0, grid.width)))
             advance(len(raw[0]))
+            for taken, strip in zip(seen, raw, strict=True):
+                taken.append(strip.reshape(-1)[:: 1 + grid.area // 2**18].copy())
+    held = picture.scene.held
+    check_scale(picture.scene, [Histogram.of_codes(np.concatenate(some), held) for some in seen])
 
 
 def _strips(reader: BlockReader, grid: Grid) -> Iterator[Array]:
@@ -235,7 +260,7 @@ def _strips(reader: BlockReader, grid: Grid) -> Iterator[Array]:
     held, pixels = -1, np.empty((0, 0), np.uint16)
     for top in range(0, grid.height, _STRIP):
         wanted = rows[top : top + _STRIP]
-        strip = np.zeros((len(wanted), grid.width), np.uint16)
+        strip = np.zeros((len(wanted), grid.width), codes.code_type(raster.held))
         for shelf in np.unique(wanted[wanted >= 0] // shelf_rows):
             if shelf != held:
                 held, pixels = shelf, np.hstack(list(in_threads(reader.read, shelves[shelf])))

@@ -7,21 +7,21 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from chipmill.catalogs import find_products
-from chipmill.chips.cut import cpu
 from chipmill.chips.cut.checksums import verifying
-from chipmill.chips.cut.overlaps import BINS, MaskView
+from chipmill.chips.cut.histograms import Histogram
+from chipmill.chips.cut.overlaps import MaskView
 from chipmill.chips.cut.pieces import Mask, class_table, under_windows
+from chipmill.chips.cut.plausibility import check_scale
 from chipmill.chips.cut.scl import Scl
-from chipmill.chips.cut.thresholds import Histogram
+from chipmill.chips.cut.stream import Counter
 from chipmill.errors import InputError, ReadError, bullets
-from chipmill.model.arrays import Ints
-from chipmill.model.bands import SCL_CLASSES
+from chipmill.model.bands import SCL_CLASSES, STANDARD_SCALE
+from chipmill.model.codes import code_type
 from chipmill.model.grid import Window
 from chipmill.model.scene import Decoder, Raster, Scene
 from chipmill.progress import counted
@@ -56,13 +56,14 @@ def spectral_table(
     bands: str | Sequence[str] = DEFAULT_BANDS,
     mask_classes: Sequence[int] = (4,),
     offset: int | None = None,
+    quantification: float | None = None,
     decoder: Decoder = "auto",
     overwrite: bool = False,
     client: Any = None,
 ) -> pd.DataFrame:
     """Describe each band of each scene, over its valid pixels and over those under the SCL mask.
 
-    Values are offset-corrected digital numbers, the unit of thresholds. With `out`, the table is
+    Values are reflectance × 10,000, the unit of the fixed thresholds. With `out`, the table is
     also saved as CSV. If a scene cannot be read, the others are saved and ReadError is raised.
     """
     import pandas as pd
@@ -72,7 +73,7 @@ def spectral_table(
     target = None if out is None else output_file(out, [".csv"], overwrite=overwrite)
     sources = [scenes] if isinstance(scenes, str | os.PathLike) else scenes
     products = find_products([os.fspath(source) for source in sources])
-    opened = open_scenes(products, band_names(bands), offset)
+    opened = open_scenes(products, band_names(bands), offset, quantification)
     failures = [fault for scene in opened for fault in scene.unreadable]
     readable = [scene for scene in opened if not scene.unreadable]
     for scene in readable:
@@ -120,44 +121,48 @@ def _measure(scene: Scene, classes: tuple[int, ...], decoder: Decoder) -> list[R
             if scene.scl:
                 scl = Scl(stack.enter_context(BlockReader(scene.scl, decoder)), monitor)
                 mask = Mask(scl=scl, grid=scl.grid, classes=class_table(classes))
+            whole = []
             for done, band in enumerate(scene.bands, 1):
-                counted_over = _count(band.raster, mask, decoder)
-                for over, counts in zip(("valid", "mask"), counted_over, strict=False):
-                    figures = _describe(Histogram.of_band(counts, band.offset))
-                    rows.append((scene.id, date, band.name, band.offset, over, *figures))
+                found = _count(band.raster, mask, decoder)
+                whole.append(found[0])
+                for over, raw in zip(("valid", "mask")[: 1 + bool(mask)], found, strict=False):
+                    standard = raw.converted(band.offset, STANDARD_SCALE / band.quantification)
+                    rows.append(
+                        (scene.id, date, band.name, band.offset, over, *_describe(standard))
+                    )
                 monitor.progress(done / len(scene.bands))
+            check_scale(scene, whole)
     except ReadError as error:
         return str(error)
     return rows
 
 
-def _count(raster: Raster, mask: Mask | None, decoder: Decoder) -> Ints:
+def _count(raster: Raster, mask: Mask | None, decoder: Decoder) -> tuple[Histogram, Histogram]:
     """Histogram all of a raster, and the part under any mask, decoding each block once."""
 
-    def count(item: tuple[Window, MaskView | None]) -> Ints:
+    def count(item: tuple[Window, MaskView | None]) -> tuple[Histogram, Histogram]:
         window, under = item
-        block = reader.read(window).astype(np.uint16, copy=False)
-        counts = np.zeros((2 if mask else 1, BINS), np.int64)
-        counts[0] = np.bincount(block.reshape(-1), minlength=BINS)
+        block, masked = reader.read(window).astype(code_type(raster.held)), Counter(raster.held)
         if mask and under:
-            cpu.count(block, under.scl, under.rows, under.cols, mask.classes, counts[1])
-        return counts
+            masked.add(block, under, mask.classes)
+        return Histogram.of_codes(block, raster.held), masked.histogram()
 
+    valid = masked = Histogram()
     with BlockReader(raster, decoder) as reader:
-        return np.asarray(sum(in_threads(count, under_windows(raster, mask))))
+        for one, other in in_threads(count, under_windows(raster, mask)):
+            valid, masked = valid + one, masked + other
+    return valid, masked
 
 
 def _describe(histogram: Histogram) -> Row:
-    """Return the count and `_STATISTICS`. Whole-number sums leave one rounding, at the end."""
+    """Return the count and `_STATISTICS`. Exact sums leave one rounding, at the end."""
     total = histogram.total
     if not total:
         return (0, *[None] * len(_STATISTICS))
-    used = np.flatnonzero(histogram.counts)
-    pairs = list(
-        zip((histogram.first + used).tolist(), histogram.counts[used].tolist(), strict=True)
-    )
+    values = [int(v) if v.is_integer() else Fraction(v) for v in histogram.values.tolist()]
+    pairs = list(zip(values, histogram.counts.tolist(), strict=True))
     first = sum(value * count for value, count in pairs)
     second = sum(value * value * count for value, count in pairs)
     deviation = math.sqrt((total * second - first * first) / total**2)
     tail = map(histogram.percentile, _PERCENTILES)
-    return (total, histogram.percentile(50), first / total, deviation, *tail)
+    return (total, histogram.percentile(50), float(first / total), deviation, *tail)

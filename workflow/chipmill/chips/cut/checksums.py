@@ -24,7 +24,9 @@ def verifying(rasters: Iterable[Raster], monitor: worker.Monitor) -> Iterator[No
             files.verify(file)
 
     pool = ThreadPoolExecutor(worker.threads())
-    checks = pool.map(verify, dict.fromkeys(raster.file for raster in rasters))
+    checks = pool.map(
+        verify, dict.fromkeys(each.file for raster in rasters for each in raster.files)
+    )
     try:
         yield
     except ReadError:

@@ -16,10 +16,11 @@ import numpy as np
 
 from chipmill.chips.cut import cuda
 from chipmill.chips.cut.cuda import DeviceArray, xp
+from chipmill.chips.cut.histograms import Histogram
 from chipmill.chips.cut.overlaps import BINS
 from chipmill.chips.cut.pieces import Piece
 from chipmill.chips.cut.stream import Item, Sweep, bounded_steps
-from chipmill.model.arrays import Array, Ints
+from chipmill.model.arrays import Array
 from chipmill.model.scene import Raster
 from chipmill.progress import ONCE
 from chipmill.rasters.blocks import batched, read_together
@@ -36,15 +37,16 @@ _Decoded = list[tuple[Item, list[Array]]]
 _Fetched = tuple[list[tuple[Item, bytes]], _Decoded]
 
 
-def sweep_on_gpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
-    """Do as `sweep_on_cpu` does."""
+def sweep_on_gpu(sweep: Sweep, monitor: worker.Monitor) -> list[Histogram]:
+    """Do as `sweep_on_cpu` does, for 16-bit codes."""
     mask, sink = sweep.mask, sweep.sink
     counts = xp.zeros((len(sweep.rasters), BINS), np.int64)
     if mask:
         in_mask = xp.asarray(mask.classes.view(np.uint8))
 
     def use(band: int, piece: Piece, block: DeviceArray) -> None:
-        nodata = sweep.rasters[band].nodata or 0
+        # Only what the GPU itself decodes may still hold a tagged value.
+        nodata = int(sweep.rasters[band].nodata or 0) if codec.suits(sweep.rasters[band]) else 0
         if mask and piece.mask:
             with monitor.stage("histogram"):
                 cuda.count(block, nodata, piece.mask, in_mask, counts[band])
@@ -63,7 +65,10 @@ def sweep_on_gpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
             for band, block in zip(item.bands, bands, strict=True):
                 use(band, item.piece, block)
             monitor.progress(item.progress)
-    return cuda.to_host(counts)
+    return [
+        Histogram.of_bins(bins, sweep.held, keep_zeros=sweep.keep_zeros)
+        for bins in cuda.to_host(counts)
+    ]
 
 
 def decode_on_gpu(

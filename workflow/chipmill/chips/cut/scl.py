@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import product
 
 import numpy as np
 
 from chipmill.chips.cut import cpu
 from chipmill.chips.cut.pieces import Chips, needed_pieces
+from chipmill.model import codes
 from chipmill.model.arrays import Array, Bools, Ints
+from chipmill.model.bands import SCL_NO_DATA
 from chipmill.model.grid import Window
+from chipmill.model.scene import Raster
 from chipmill.rasters.blocks import BlockReader, Request, batched, block_shape, read_together
 from chipmill.runtime.threads import in_threads
 from chipmill.runtime.worker import Monitor
@@ -18,13 +22,17 @@ from chipmill.runtime.worker import Monitor
 # Blocks are decoded and kept in runs, of which a Sentinel-2 tile has one.
 _RUN_PIXELS = 2**26
 _RUNS_KEPT = 3
+# Quality flags do not tell plants from bare ground. This is the class of the default mask.
+_CLEAR_LAND = 4
 
 
 class Scl:
     """Can be sliced like an array, whatever the raster's size. It is for one thread."""
 
-    def __init__(self, reader: BlockReader, monitor: Monitor) -> None:
+    def __init__(self, reader: BlockReader, monitor: Monitor, *, is_band: bool = False) -> None:
+        """A band can stand in for SCL, with the class 1 wherever it has data."""
         self._reader, self._monitor = reader, monitor
+        self._classes = _presence if is_band else partial(_classes, reader.raster)
         self.grid = reader.raster.grid
         self._height, self._width = block_shape(reader.raster)
         self._across = -(-self.grid.width // self._width)
@@ -82,14 +90,27 @@ class Scl:
     def _read(self, requests: list[Request]) -> Iterator[Array]:
         def read(batch: list[Request]) -> list[Array]:
             with self._monitor.stage("decode"):
-                return [_narrowed(block) for (block,) in read_together(batch)]
+                return [self._classes(block) for (block,) in read_together(batch)]
 
         return (block for blocks in in_threads(read, batched(requests)) for block in blocks)
 
 
-def _narrowed(block: Array) -> Array:
-    # A 16-bit file's large values must not wrap into real classes.
-    return block if block.dtype == np.uint8 else np.minimum(block, 255).astype(np.uint8)
+def _presence(block: Array) -> Array:
+    return (block != 0).view(np.uint8)
+
+
+def _classes(raster: Raster, block: Array) -> Array:
+    """Turn a block's codes into SCL classes."""
+    values = block if raster.held == "uint16" else codes.decode(block, raster.held)
+    if raster.flags:
+        bits = np.where(block != 0, values, 0).astype(np.int64)
+        set_bits = [bits >> bit & 1 == 1 for bit, _ in raster.flags]
+        kinds = [SCL_NO_DATA, *(kind for _, kind in raster.flags)]
+        return np.select([block == 0, *set_bits], kinds, _CLEAR_LAND).astype(np.uint8)
+    if values.dtype == np.uint8:
+        return values
+    # Other values must not wrap into real classes.
+    return np.where(block != 0, values, 0).clip(0, 255).astype(np.uint8)
 
 
 def _shares(span: slice, size: int) -> Iterator[tuple[int, slice, slice]]:

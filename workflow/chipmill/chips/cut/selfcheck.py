@@ -14,11 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
+from chipmill.chips.cut.histograms import Histogram
 from chipmill.chips.cut.pieces import Chips, Mask, class_table, needed_pieces
 from chipmill.chips.cut.stream import Sweep, sweep_on_cpu
 from chipmill.chips.parts import PartWriter
 from chipmill.errors import WorkError
-from chipmill.model.arrays import Array, Ints
+from chipmill.model.arrays import Array
 from chipmill.model.grid import CELL, Grid
 from chipmill.model.scene import File, Raster
 from chipmill.progress import counted
@@ -69,7 +70,7 @@ class _Scene:
     chips: Chips
 
 
-_Sweeper = Callable[[Sweep, worker.Monitor], Ints]
+_Sweeper = Callable[[Sweep, worker.Monitor], list[Histogram]]
 
 
 class _Mismatch(Exception):
@@ -161,11 +162,13 @@ def _check_decoder(scene: _Scene) -> bool:
 
 
 def _histogram(scene: _Scene, sweeper: _Sweeper) -> Array:
-    return sweeper(Sweep(rasters=[scene.raster], mask=scene.mask), worker.Monitor())
+    sweep = Sweep(rasters=[scene.raster], mask=scene.mask, keep_zeros=True)
+    (found,) = sweeper(sweep, worker.Monitor())
+    return np.bincount(found.values.astype(np.int64), found.counts, 2**16)
 
 
 def _chips(folder: Path, scene: _Scene, sweeper: _Sweeper) -> Array:
     shape = 1, len(scene.chips.rows), _SIZE, _SIZE
-    sink = PartWriter(Path(tempfile.mkdtemp(dir=folder)), shape).sink
+    sink = PartWriter(Path(tempfile.mkdtemp(dir=folder)), shape, "uint16").sink
     sweeper(Sweep(rasters=[scene.raster], chips=scene.chips, sink=sink), worker.Monitor())
     return sink.chips.copy()

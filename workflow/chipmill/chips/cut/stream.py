@@ -11,10 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from chipmill.chips.cut import cpu
-from chipmill.chips.cut.overlaps import BINS, ChipView
+from chipmill.chips.cut.histograms import Histogram
+from chipmill.chips.cut.overlaps import BINS, ChipView, MaskView
 from chipmill.chips.cut.pieces import Chips, Mask, Piece, needed_pieces
 from chipmill.chips.parts import ChipSink
-from chipmill.model.arrays import Array, Ints
+from chipmill.model import codes
+from chipmill.model.arrays import Array, Bools
 from chipmill.model.scene import Decoder, Raster
 from chipmill.rasters.blocks import BlockReader, Request, batched, block_shape, read_together
 from chipmill.runtime import worker
@@ -42,6 +44,11 @@ class Sweep:
     mask: Mask | None = None
     sink: ChipSink | None = None
     decoder: Decoder = "auto"
+    keep_zeros: bool = False  # count no data under the mask as 0
+
+    @property
+    def held(self) -> str:
+        return self.rasters[0].held
 
     @contextmanager
     def items(self) -> Iterator[Iterator[Item]]:
@@ -76,10 +83,31 @@ def bounded_steps(view: ChipView, size: int) -> Iterator[ChipView]:
     return (view.some(start, start + step) for start in range(0, len(view.slots), step))
 
 
-def sweep_on_cpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
-    """Decode each needed block once, and return the masked histograms as (band, value)."""
-    mask, sink, shape = sweep.mask, sweep.sink, (len(sweep.rasters), BINS)
-    by_thread: dict[int, Ints] = defaultdict(lambda: np.zeros(shape, np.int64))
+class Counter:
+    """One band's histogram under a mask, for one thread."""
+
+    def __init__(self, held: str) -> None:
+        self._held, self._wide = held, Histogram()
+        self._bins = np.zeros(BINS, np.int64)
+
+    def add(self, block: Array, under: MaskView, classes: Bools) -> None:
+        if codes.is_narrow(self._held):
+            cpu.count(block, under.scl, under.rows, under.cols, classes, self._bins)
+            return
+        inside = classes[under.scl][under.rows][:, under.cols]
+        inside &= (under.rows >= 0)[:, None] & (under.cols >= 0)
+        self._wide += Histogram.of_codes(block[inside], self._held)
+
+    def histogram(self, *, keep_zeros: bool = False) -> Histogram:
+        return self._wide + Histogram.of_bins(self._bins, self._held, keep_zeros=keep_zeros)
+
+
+def sweep_on_cpu(sweep: Sweep, monitor: worker.Monitor) -> list[Histogram]:
+    """Decode each needed block once, and return each band's histogram under the mask."""
+    mask, sink, kind = sweep.mask, sweep.sink, codes.code_type(sweep.held)
+    by_thread: list[dict[int, Counter]] = [
+        defaultdict(lambda: Counter(sweep.held)) for _ in sweep.rasters
+    ]
 
     def process(batch: list[Item]) -> float:
         with closing(read_together(batch)) as decoded:
@@ -87,14 +115,13 @@ def sweep_on_cpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
                 with monitor.stage("decode"):
                     blocks = next(decoded)
                 for band, block in zip(item.bands, blocks, strict=True):
-                    use(band, item.piece, block.astype(np.uint16, copy=False))
+                    use(band, item.piece, block.astype(kind, copy=False))
         return batch[-1].progress
 
     def use(band: int, piece: Piece, block: Array) -> None:
         if mask and (under := piece.mask):
             with monitor.stage("histogram"):
-                counts = by_thread[threading.get_ident()][band]
-                cpu.count(block, under.scl, under.rows, under.cols, mask.classes, counts)
+                by_thread[band][threading.get_ident()].add(block, under, mask.classes)
         if sink and piece.chips:
             with monitor.stage("gather"):
                 chips = sink.chips[band]
@@ -105,4 +132,7 @@ def sweep_on_cpu(sweep: Sweep, monitor: worker.Monitor) -> Ints:
     with sweep.items() as items, closing(in_threads(process, batched(items))) as results:
         for progress in results:
             monitor.progress(progress)
-    return sum(by_thread.values(), np.zeros(shape, np.int64))
+    return [
+        sum((each.histogram(keep_zeros=sweep.keep_zeros) for each in band.values()), Histogram())
+        for band in by_thread
+    ]

@@ -9,17 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from chipmill.chips.cut.checksums import verifying
-from chipmill.chips.cut.overlaps import BINS
+from chipmill.chips.cut.histograms import Histogram, as_arrays
 from chipmill.chips.cut.pieces import Chips, Mask, class_table
 from chipmill.chips.cut.radiometry import measure
 from chipmill.chips.cut.scl import Scl
 from chipmill.chips.cut.stream import Sweep, sweep_on_cpu
 from chipmill.chips.parts import ChipSink, Shelf, TileJob
 from chipmill.errors import ReadError
-from chipmill.model.arrays import Ints
 from chipmill.model.bands import SCL_CLOUD, SCL_NO_DATA
+from chipmill.model.codes import is_narrow
 from chipmill.model.records import SceneRecord
-from chipmill.model.scene import Raster
+from chipmill.model.scene import Raster, Scene
 from chipmill.rasters import files
 from chipmill.rasters.blocks import BlockReader
 from chipmill.runtime.worker import Monitor
@@ -69,9 +69,14 @@ def _cut(job: TileJob, shelf: Shelf, backend: str, monitor: Monitor) -> None:
                 mask = Mask(scl=scl, grid=scl.grid, classes=class_table(recipe.layer.mask_classes))
             rasters = [band.raster for band in scene.bands]
             sweep = Sweep(
-                rasters=rasters, chips=chips, mask=mask, sink=part.sink, decoder=shelf.decoder
+                rasters=rasters,
+                chips=chips,
+                mask=mask,
+                sink=part.sink,
+                decoder=shelf.decoder,
+                keep_zeros=bool(recipe.layer.compat),
             )
-            if backend == "cuda":
+            if backend == "cuda" and is_narrow(scene.held):
                 from chipmill.chips.cut.device import sweep_on_gpu
 
                 counts = sweep_on_gpu(sweep, monitor)
@@ -81,42 +86,49 @@ def _cut(job: TileJob, shelf: Shelf, backend: str, monitor: Monitor) -> None:
                 (arrays["cloud"],) = scl.tally(chips, [class_table(SCL_CLOUD)])
         _check_unchanged(scene.rasters)
         with monitor.stage("write"):
-            part.finish(arrays | {"masked": _trim(counts), "sampled": _trim(_sample(part.sink))})
+            sampled = _sample(part.sink, scene.held)
+            part.finish(arrays | as_arrays("masked", counts) | as_arrays("sampled", sampled))
 
 
 def _check_unchanged(rasters: tuple[Raster, ...]) -> None:
     """A part is named after the files as they were planned, so it must hold no later bytes."""
-    for raster in rasters:
+    for raster in (each for whole in rasters for each in whole.files):
         if not raster.file.remote and files.stamp(raster.file) != raster.stamp:
             raise ReadError(f"{raster.file} changed during the run. Run it again.")
 
 
-def _sample(sink: ChipSink) -> Ints:
-    """Histogram some chips, to hold the offset against where there is no mask."""
+def _sample(sink: ChipSink, held: str) -> list[Histogram]:
+    """Histogram some chips, to hold the scale and the offset against where there is no mask."""
     _, count, size, _ = sink.chips.shape
     step = max(1, count * size**2 // _SAMPLE_PIXELS)
-    counts = np.zeros((len(sink.chips), BINS), np.int64)
-    for band, chips in enumerate(sink.chips):
+    found = []
+    for chips in sink.chips:
+        taken = []
         # In short stretches, since touching one page maps many of its neighbours.
         for stretch in np.array_split(np.arange(0, count, step), 16):
-            counts[band] += np.bincount(chips[stretch].reshape(-1), minlength=BINS)
+            taken.append(chips[stretch])
             sink.release()
-    return counts
+        found.append(Histogram.of_codes(np.concatenate(taken), held))
+    return found
 
 
-def _trim(counts: Ints) -> Ints:
-    return counts[:, : 1 + np.flatnonzero(counts.any(axis=0)).max(initial=0)]
+def score_chips(number: int, scene: Scene, chips: Chips, target: Path, shelf: Shelf) -> Receipt:
+    """Save how many of each chip's pixels hold data, and how many are cloud.
 
-
-def score_chips(number: int, scl: Raster, chips: Chips, target: Path, shelf: Shelf) -> Receipt:
-    """Save how many of each chip's pixels hold data, and how many are cloud, from SCL alone."""
-    monitor = Monitor()
+    SCL tells both. Without it, the band with the least data counts, and nothing is cloud.
+    """
+    monitor, rasters = Monitor(), (scene.scl,) if scene.scl else scene.rasters
+    tables = ~class_table([SCL_NO_DATA]), class_table(SCL_CLOUD)
     try:
         if not target.exists():
-            with verifying([scl], monitor), BlockReader(scl, shelf.decoder) as reader:
-                tables = ~class_table([SCL_NO_DATA]), class_table(SCL_CLOUD)
-                data, cloud = Scl(reader, monitor).tally(chips, tables)
-            _check_unchanged((scl,))
+            totals = []
+            with verifying(rasters, monitor):
+                for raster in rasters:
+                    with BlockReader(raster, shelf.decoder) as reader:
+                        layer = Scl(reader, monitor, is_band=not scene.scl)
+                        totals.append(layer.tally(chips, tables))
+            _check_unchanged(rasters)
+            data, cloud = np.min(totals, axis=0)
             with replacing(target, shelf.scratch) as path, path.open("wb") as file:
                 np.savez_compressed(file, data=data, cloud=cloud)
     except ReadError as error:

@@ -1,32 +1,36 @@
-"""Raw values become stored ones, through a table. So a new scaling changes no kernel."""
+"""Codes become stored values, through a table where one fits. So a scaling changes no kernel."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from chipmill.compiling import kernel
+from chipmill.model import codes
 from chipmill.model.arrays import Array, Bools, Ints
 from chipmill.model.layer import Layer
 from chipmill.model.records import SceneRecord
 
 
-def lookup_table(layer: Layer, record: SceneRecord, count: int) -> Array:
-    """Return the stored value of each of a scene's first `count` raw values, as (band, raw)."""
-    raw = np.arange(count, dtype=np.float32)
-    if layer.scale == "raw":
-        return np.tile(raw.astype(np.uint16), (len(record.offsets), 1))
-    corrected = raw + np.array(record.offsets, np.float32)[:, None]  # exact, being under 2 ** 24
+def stored(layer: Layer, record: SceneRecord, some: Array) -> Array:
+    """Return the stored values of a scene's codes, given as (band or 1, pixel)."""
+    values = codes.decode(some, record.dtype)
+    if layer.scale != "raw":
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = _scaled(layer, record, values)
+    values = np.where(some == 0, 0, values).astype(layer.dtype, copy=False)
+    return np.ascontiguousarray(np.broadcast_to(values, (len(record.offsets), some.shape[1])))
+
+
+def _scaled(layer: Layer, record: SceneRecord, raw: Array) -> Array:
+    # Exact for whole numbers under 2 ** 24.
+    corrected = (raw + np.array(record.offsets, float)[:, None]).astype(np.float32)
     divisor = np.array(record.thresholds or record.quantification, float)[:, None]
-    table: Array
     if layer.dtype == "uint8":
-        table = np.floor(np.clip(corrected * (256 / divisor), 0, 255))
-    else:
-        # Multiplying by the reciprocal would change a quarter of the values.
-        table = corrected / divisor.astype(np.float32)
-        limit = float(np.finfo(layer.dtype).max)
-        table = table.clip(0, 1) if layer.clip else table.clip(-limit, limit)
-    table[:, 0] = 0
-    return table.astype(layer.dtype, copy=False)
+        return np.floor(np.clip(corrected * (256 / divisor), 0, 255))
+    # Multiplying by the reciprocal would change a quarter of the values.
+    values = corrected / divisor.astype(np.float32)
+    limit = float(np.finfo(layer.dtype).max)
+    return values.clip(0, 1) if layer.clip else values.clip(-limit, limit)
 
 
 @kernel

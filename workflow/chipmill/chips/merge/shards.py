@@ -12,6 +12,7 @@ from chipmill.chips.merge import scaling
 from chipmill.chips.parts import Part
 from chipmill.model.arrays import Ints
 from chipmill.model.arrow import from_numpy
+from chipmill.model.codes import is_narrow
 from chipmill.model.recipe import Recipe
 from chipmill.model.records import SceneRecord
 from chipmill.runtime.threads import in_threads
@@ -74,21 +75,28 @@ class _Shard:
 
     def scale(self, places: Ints, part: Part, record: SceneRecord) -> None:
         recipe, slots, chips = self._job.recipe, self._job.slot[places], part["chips"]
-        raw = chips.shard(0)
-        # Of thousands of scenes each has a few chips here, for which a whole table is too dear.
-        few = len(slots) * recipe.size**2 < BINS
-        count = int(raw[:, slots].max()) + 1 if few else BINS
-        # As plain bits, since numba has no float16 on the CPU.
-        bits = f"u{self.tensors.itemsize}"
-        table = scaling.lookup_table(recipe.layer, record, count).view(bits)
-        out, step = self.tensors.view(bits), max(1, _STEP_BYTES // recipe.raw_chip_bytes)
+        raw, layer = chips.shard(0), recipe.layer
+        step = max(1, _STEP_BYTES // recipe.raw_chip_bytes(record.dtype))
+        # Of thousands of scenes each has a few chips here, for which a table is too dear.
+        tabled = is_narrow(record.dtype) and len(slots) * recipe.size**2 >= BINS
+        if tabled:
+            # As plain bits, since numba has no float16 on the CPU.
+            out = self.tensors.view(f"u{self.tensors.itemsize}")
+            table = scaling.stored(layer, record, np.arange(BINS)[None]).view(out.dtype)
 
-        def look_up(start: int) -> None:
-            some = slice(start, start + step)
-            scaling.scale(raw, slots[some], table, places[some], out, self._whole, self._some)
+        def convert(start: int) -> None:
+            these, to = slots[start : start + step], places[start : start + step]
+            if tabled:
+                scaling.scale(raw, these, table, to, out, self._whole, self._some)
+            else:
+                some = raw[:, these]
+                values = scaling.stored(layer, record, some.reshape(len(some), -1))
+                self.tensors[to] = np.moveaxis(values.reshape(some.shape), 0, -1)
+                self._whole[to] = some.all(axis=0).sum(axis=(1, 2))
+                self._some[to] = some.any(axis=(0, 2, 3))
             chips.release()
 
-        list(in_threads(look_up, range(0, len(slots), step)))
+        list(in_threads(convert, range(0, len(slots), step)))
         self.valid[places] = self._whole[places] / recipe.size**2
         self.status[places] = status_of(self.valid[places], self._some[places])
 

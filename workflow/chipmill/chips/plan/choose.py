@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -20,8 +21,11 @@ from chipmill.model.fingerprint import fingerprint
 from chipmill.model.frames import Frames
 from chipmill.model.picks import Picks
 from chipmill.model.schema import Choice
+from chipmill.progress import counted
 from chipmill.runtime.session import Runtime
 from chipmill.runtime.worker import Task
+
+log = logging.getLogger(__name__)
 
 # A claim is one number that sorts as the rule does. These are where its terms begin.
 _DATA_BIT, _CLOUD_BIT = 40, 17
@@ -32,11 +36,11 @@ _MOST = 2**23 - 1
 class Chosen:
     picks: Picks
     frames: Frames
-    errors: dict[int, str]  # scenes whose SCL could not be read, and so might have won more
+    errors: dict[int, str]  # scenes that could not be scored, and so might have won more
 
 
 def choose(plan: Plan, shelf: Shelf, start: Callable[[int], Runtime], share: float = 0) -> Chosen:
-    """Only SCL is read, and only under points that have several scenes.
+    """Only under points that have several scenes is anything read: SCL, or else the bands.
 
     `start` gives a runtime for so many tasks. Drivers with one shelf divide the work by each
     beginning at another `share` of the way through it.
@@ -46,6 +50,7 @@ def choose(plan: Plan, shelf: Shelf, start: Callable[[int], Runtime], share: flo
     if not contested.any():
         return _settled(plan, scene_of, reason, {})
     contest = _Contest(plan, contested, shelf)
+    contest.warn_of_undated()
     errors = contest.score(start, share)
     best, second = np.full((2, len(scene_of)), -1, np.int64)
     for number, points, claims in contest.claims(errors):
@@ -104,10 +109,21 @@ class _Contest:
         grid = self._plan.scenes[number].whole_grid
         return cover, Chips(grid=grid, rows=cover.rows, cols=cover.cols, size=recipe.size)
 
-    def _file(self, number: int, chips: Chips) -> Path | None:
-        if (scl := self._plan.scenes[number].scl) is None:
-            return None
-        key = fingerprint(raster_key(scl), asdict(chips.grid), chips.size, chips.rows, chips.cols)
+    def warn_of_undated(self) -> None:
+        scenes = [self._plan.scenes[number] for number in self._numbers]
+        if undated := [scene.id for scene in scenes if scene.acquired is None]:
+            log.warning(
+                "Some points have a choice of scenes, of which %s no date (%s%s). Where data and "
+                "cloud tie, those count as the oldest, and then the first name wins. Put a date "
+                "such as 2023-06-14 in their names.",
+                counted(len(undated), "scene") + (" has" if len(undated) == 1 else " have"),
+                *(", ".join(undated[:3]), ", …" * (len(undated) > 3)),
+            )
+
+    def _file(self, number: int, chips: Chips) -> Path:
+        scene = self._plan.scenes[number]
+        read = raster_key(scene.scl) if scene.scl else list(map(raster_key, scene.rasters))
+        key = fingerprint(read, asdict(chips.grid), chips.size, chips.rows, chips.cols)
         return self._shelf.folder / f"scores-{key}.npz"
 
     def score(self, start: Callable[[int], Runtime], share: float) -> dict[int, str]:
@@ -116,16 +132,16 @@ class _Contest:
         errors = {
             n: " ".join(scenes[n].unreadable)
             for n in files
-            if scenes[n].unreadable and not files[n]
+            if scenes[n].unreadable and not scenes[n].scl
         }
-        todo = [n for n, file in files.items() if file and not file.exists()]
+        todo = [n for n, file in files.items() if n not in errors and not file.exists()]
         if todo:
             tasks: Iterator[Task[Receipt]] = (
                 Task(
                     "choose",
                     scenes[n].id,
                     score_chips,
-                    (n, scenes[n].scl, self._entry(n)[1], files[n], self._shelf),
+                    (n, scenes[n], self._entry(n)[1], files[n], self._shelf),
                 )
                 for n in np.roll(todo, -int(share * len(todo))).tolist()
             )
@@ -146,15 +162,6 @@ class _Contest:
 
     def _counts(self, number: int, chips: Chips) -> tuple[Ints, Ints]:
         file = self._file(number, chips)
-        if file is None:
-            height, width = (
-                np.clip(first + chips.size, 0, length) - np.clip(first, 0, length)
-                for first, length in (
-                    (chips.rows, chips.grid.height),
-                    (chips.cols, chips.grid.width),
-                )
-            )
-            return height * width, np.zeros_like(height)
         try:
             with np.load(file) as saved:
                 return saved["data"], saved["cloud"]

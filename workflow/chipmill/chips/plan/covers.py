@@ -14,6 +14,7 @@ from chipmill.chips.plan.locate import PointIndex, describe_transformation, proj
 from chipmill.chips.plan.offers import Offers
 from chipmill.errors import InputError
 from chipmill.model.arrays import Bools, Floats, Ints
+from chipmill.model.codes import held_type
 from chipmill.model.recipe import Recipe
 from chipmill.model.samples import Samples
 from chipmill.model.scene import Scene
@@ -56,12 +57,12 @@ def make_plan(
     points: Samples,
     index: PointIndex | None,
     found: Offers,
-    recipe: Recipe,
     *,
     skip_unreadable: bool = False,
     allow_mixed_pixel_sizes: bool = False,
 ) -> Plan:
     """Raise InputError with every problem at once. No pixel is read."""
+    recipe = found.recipe
     covers = _covers(points, index, found, recipe)
     listed = [
         (_with_needs(scene, recipe), covers.get(scene.id, _NOTHING)) for scene in found.scenes
@@ -91,6 +92,9 @@ def make_plan(
     if problems:
         raise InputError(*problems, *(fault for scene in scenes for fault in scene.unreadable))
     whole = len(kept) == sum(not scene.problems and bool(len(c.points)) for scene, c in listed)
+    if recipe.layer.scale == "raw":
+        dtype = held_type(*{scene.held for scene in scenes if scene.bands})
+        recipe = replace(recipe, layer=replace(recipe.layer, dtype=dtype))
     return Plan(
         samples=points,
         recipe=recipe,

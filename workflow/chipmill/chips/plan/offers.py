@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import datetime
 
 import numpy as np
 
 from chipmill import catalogs as scenes
 from chipmill.chips.plan.locate import PointIndex
 from chipmill.errors import InputError
+from chipmill.model.layer import Layer
 from chipmill.model.recipe import Recipe
 from chipmill.model.samples import Samples
 from chipmill.model.scene import Scene
@@ -29,6 +31,7 @@ class Offers:
     `offered` are the scenes that points without a tile may choose among.
     """
 
+    recipe: Recipe
     scenes: tuple[Scene, ...]  # sorted by id
     named: tuple[str | None, ...]
     offered: frozenset[str]
@@ -45,8 +48,13 @@ def free_points(points: Samples) -> PointIndex | None:
 
 
 def open_offers(
-    points: Samples, index: PointIndex | None, products: Sequence[scenes.Product], recipe: Recipe
+    points: Samples,
+    index: PointIndex | None,
+    products: Sequence[scenes.Product],
+    bands: Sequence[str],
+    recipe_for: Callable[[tuple[str, ...]], Recipe],
 ) -> Offers:
+    """What `bands` mean, and so the recipe, depends on the scenes' family."""
     if not products and points.tile is None:
         raise InputError(
             f"{points.source} has no tile column such as TCI_FILENAME, so say where the imagery "
@@ -55,17 +63,15 @@ def open_offers(
     named = scenes.products_named(points.tile_names, folder=points.folder, products=products)
     offered = [product for product in products if index and _may_matter(product, index)]
     wanted = {p.id: p for p in (*offered, *named) if not isinstance(p, str)}
-    kept = _within_dates(list(wanted.values()), recipe)
-    offset = 0 if recipe.layer.compat else recipe.layer.offset
-    with ThreadPoolExecutor(_READERS) as pool:
-        opened = pool.map(lambda p: scenes.open_scene(p, recipe.layer.bands, offset=offset), kept)
-        found = {scene.id: scene for scene in opened}
+    recipe = recipe_for(scenes.resolve_bands(bands, wanted.values()))
+    found = {scene.id: scene for scene in _open_within_dates([*wanted.values()], recipe.layer)}
     ids = []
     for name, product in zip(points.tile_names, named, strict=True):
         if isinstance(product, str):
-            found[name] = _absent(name, product)
+            found[name] = scenes.faulty_scene(name, product)
         ids.append(name if isinstance(product, str) else product.id)
     return Offers(
+        recipe=recipe,
         scenes=tuple(found[name] for name in sorted(found)),
         named=tuple(name if name in found else None for name in ids),
         offered=frozenset(product.id for product in offered),
@@ -77,30 +83,31 @@ def _may_matter(product: scenes.Product, index: PointIndex) -> bool:
     return not (product.remote and product.bbox) or index.any_near("EPSG:4326", product.bbox)
 
 
-def _absent(name: str, problem: str) -> Scene:
-    return Scene(
-        id=name,
-        source=name,
-        acquired=None,
-        crs=None,
-        grid=None,
-        bands=(),
-        scl=None,
-        problems=(problem,),
-    )
+def _open_within_dates(products: list[scenes.Product], layer: Layer) -> list[Scene]:
+    """Unless an item or the like has stated its date, a product must be opened to tell it."""
+    first, last = layer.dates
 
+    def within(time: datetime | None) -> bool:
+        return time is not None and (first or "") <= time.date().isoformat() <= (last or "A")
 
-def _within_dates(products: list[scenes.Product], recipe: Recipe) -> list[scenes.Product]:
-    first, last = recipe.layer.dates
-    if not products or (first is None and last is None):
-        return products
-    days = {p.id: p.acquired.date().isoformat() for p in products if p.acquired}
-    for product in products:
-        if product.id not in days:
-            log.warning("%s has no date, so --dates passes over it.", product.id)
-    kept = [p for p in products if p.id in days and (first or "") <= days[p.id] <= (last or "A")]
-    if not kept:
-        span = f"run from {min(days.values())} to {max(days.values())}" if days else "have no dates"
+    def opened(product: scenes.Product) -> Scene:
+        offset = 0 if layer.compat else layer.offset
+        return scenes.open_scene(
+            product, layer.bands, offset=offset, quantification=layer.quantification
+        )
+
+    every = not products or (first is None and last is None)
+    unknown = [p for p in products if every or not p.date_is_stated or within(p.acquired)]
+    with ThreadPoolExecutor(_READERS) as pool:
+        found = list(pool.map(opened, unknown))
+    if every:
+        return found
+    times = {p.id: p.acquired for p in products} | {scene.id: scene.acquired for scene in found}
+    for name in (name for name, time in times.items() if time is None):
+        log.warning("%s has no date, so --dates passes over it.", name)
+    if not (kept := [scene for scene in found if within(scene.acquired)]):
+        days = [time.date() for time in times.values() if time]
+        span = f"run from {min(days)} to {max(days)}" if days else "have no dates"
         raise InputError(
             f"--dates {first or '..'}/{last or '..'} leaves no scene; the scenes {span}."
         )

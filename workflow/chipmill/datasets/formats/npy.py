@@ -42,15 +42,15 @@ class ArrayStream:
 
 
 @contextmanager
-def open_array(path: str, key: str | None) -> Iterator[ArrayStream]:
-    """Open the array called `key`; by default `tensors`, or the only one."""
+def open_array(path: str, key: str) -> Iterator[ArrayStream]:
+    """Open one of the arrays that `array_names` lists."""
     with ExitStack() as stack:
         with _reading(path):
             file: IO[bytes] = stack.enter_context(Path(path).open("rb"))
             size = Path(path).stat().st_size
             if file.read(len(_MAGIC)) != _MAGIC:
                 archive = stack.enter_context(zipfile.ZipFile(file))
-                member = _member(path, archive, key)
+                member = _members(archive)[key]
                 if member.file_size > 1100 * size and member.compress_type <= zipfile.ZIP_DEFLATED:
                     raise ValueError(f"it declares {member.file_size:,} bytes in {size:,}")
                 file, size = stack.enter_context(archive.open(member)), member.file_size
@@ -59,14 +59,17 @@ def open_array(path: str, key: str | None) -> Iterator[ArrayStream]:
         yield stream
 
 
-def _member(path: str, archive: zipfile.ZipFile, key: str | None) -> zipfile.ZipInfo:
-    members = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
-    wanted = key or (next(iter(members)) if len(members) == 1 else "tensors")
-    if wanted not in members:
-        raise InputError(
-            f"{path} has no array called {wanted}. Choose with --key from: {', '.join(members)}."
-        )
-    return members[wanted]
+def array_names(path: str) -> list[str]:
+    """A `.npy` file's one array counts as `tensors`."""
+    with _reading(path), Path(path).open("rb") as file:
+        if file.read(len(_MAGIC)) == _MAGIC:
+            return ["tensors"]
+        with zipfile.ZipFile(file) as archive:
+            return list(_members(archive))
+
+
+def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    return {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
 
 
 def _begin(path: str, file: IO[bytes], size: int) -> ArrayStream:
@@ -78,9 +81,9 @@ def _begin(path: str, file: IO[bytes], size: int) -> ArrayStream:
     file.seek(start)
     read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
     shape, fortran_order, dtype = read(file)
-    if dtype.kind not in "buif" or dtype.itemsize > 8:
+    if dtype.kind not in "SUM" and (dtype.kind not in "buif" or dtype.itemsize > 8):
         raise InputError(f"{path} holds {dtype} values. Save an array of plain numbers.")
-    if fortran_order:
+    if fortran_order and len(shape) > 1:
         raise InputError(
             f"{path} is in Fortran order, so its rows cannot be streamed. Save it again through "
             "numpy.ascontiguousarray."

@@ -7,6 +7,7 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +56,7 @@ def plan(sources: Sequence[Path], options: ImportOptions, scanner: Scanner) -> D
     if images[0].label:
         table["class"] = _class_names(images)
         classes["label"] = sorted(set(table["class"]))
+        _warn_of_doubtful_classes(sources[0], images, classes["label"])
         ids = {name: n for n, name in enumerate(classes["label"])}
         columns["label"] = np.array([ids[name] for name in table["class"]], np.int32)
     else:
@@ -77,15 +79,61 @@ def plan(sources: Sequence[Path], options: ImportOptions, scanner: Scanner) -> D
 
 def _find(source: Path, several: bool, strays: list[str]) -> Iterator[_Image]:
     top = len(os.path.join(source.parent if several else source, ""))  # noqa: PTH118
-    for folder, split in _split_folders(source, several, strays):
-        for entry in files.entries(folder):
+    outers = _split_folders(Path(_unwrapped(str(source), strays)), several, strays)
+    # A split may hold one class, with folders inside it. A wrapper is in every split.
+    wrapped = all(_wrapper(outer) for outer, _ in outers)
+    for outer, split in outers:
+        for entry in files.entries(folder := _unwrapped(outer, strays) if wrapped else outer):
             is_class = _is_plain_folder(entry)
             for file in files.files_under(entry.path) if is_class else [entry]:
-                if files.is_hidden(file.name) or not file.name.lower().endswith(SUFFIXES):
+                if not _is_image(file):
                     strays.append(file.path)
                 else:
                     label = entry.name if is_class else None
                     yield _Image(file.path, file.path[top:], folder, label, split)
+
+
+def _unwrapped(folder: str, strays: list[str]) -> str:
+    """Go down through folders that only wrap the one with the classes, as a zip's often do."""
+    wrapper = _wrapper(folder)
+    if wrapper is None:
+        return folder
+    for entry in (entry for entry in files.entries(folder) if entry.path != wrapper):
+        inside = files.files_under(entry.path) if _is_plain_folder(entry) else [entry]
+        strays += [file.path for file in inside]
+    log.info("%s holds only %s, so the classes are looked for in that.", folder, Path(wrapper).name)
+    return _unwrapped(wrapper, strays)
+
+
+def _wrapper(folder: str) -> str | None:
+    holding = list(islice(filter(_holds_images, files.entries(folder)), 2))
+    if len(holding) != 1 or files.split_named(holding[0].name) is not None:
+        return None
+    return holding[0].path if any(map(_holds_images, files.entries(holding[0].path))) else None
+
+
+def _holds_images(entry: os.DirEntry[str]) -> bool:
+    return _is_plain_folder(entry) and any(map(_is_image, files.files_under(entry.path)))
+
+
+def _is_image(entry: os.DirEntry[str]) -> bool:
+    return not files.is_hidden(entry.name) and entry.name.lower().endswith(SUFFIXES)
+
+
+def _warn_of_doubtful_classes(source: Path, images: Sequence[_Image], names: list[str]) -> None:
+    inner: dict[str | None, set[str]] = {}
+    for image in images:
+        below = Path(image.path).parent.name
+        inner.setdefault(image.label, set()).update({below} - {image.label})
+    shared = set.intersection(*inner.values())
+    if len(names) == 1:
+        log.warning("%s has only one class, %s.", source, names[0])
+    elif len(shared) > 1:
+        log.warning(
+            "The classes are taken to be %s, but each holds the folders %s. If those are the "
+            "classes, name the ones above them train, val and test, or give them as the sources.",
+            *(", ".join(names[:3]), ", ".join(sorted(shared)[:3])),
+        )
 
 
 def _is_plain_folder(entry: os.DirEntry[str]) -> bool:

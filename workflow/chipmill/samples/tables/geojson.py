@@ -44,6 +44,24 @@ def read_json(path: Path, source: str) -> Table:
     return with_shapes(table, np.array(list(map(to_shape, geometries))), given, crs, table)
 
 
+def with_geojson_cells(table: Table, name: str) -> Table:
+    """Read a column whose cells are GeoJSON geometries, as Earth Engine writes its `.geo`."""
+    cells = [(cell or "").strip() for cell in table.columns[name].to_pylist()]
+    documents = list(map(_cell, cells))
+    stated = {stated_crs(document) for document in documents if document}
+    if len(stated) > 1 or None in stated:
+        raise InputError(f"{table.source}: the cells of {name} do not all state one CRS.")
+    given = np.array([cell not in ("", "null") for cell in cells], bool)
+    shapes = np.array(list(map(to_shape, documents)))
+    return with_shapes(table, shapes, given, next(iter(stated), None), table)
+
+
+def _cell(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return None
+
+
 def _documents(text: str, source: str) -> list[Any]:
     decoder, documents, position = json.JSONDecoder(strict=False), [], 0
     try:

@@ -10,9 +10,11 @@ import csv
 import io
 import logging
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,13 +26,14 @@ from chipmill.model.arrays import Ints
 from chipmill.samples.tables.cells import from_strings, is_empty, matches
 from chipmill.samples.tables.dialect import Dialect, records, sniff
 from chipmill.samples.tables.gpu import parse_on_gpu
-from chipmill.samples.tables.header import HeaderTest, filled_width
+from chipmill.samples.tables.header import HeaderTest, filled_width, is_number
 from chipmill.samples.tables.table import Table, list_lines
 
 log = logging.getLogger(__name__)
 
 MAX_CELL_CHARACTERS = 2**24
 _BATCH_ROWS = 16_384
+_LINES_COMPARED = 20
 
 
 def read_text(path: Path, source: str, test: HeaderTest | None, gpu: bool) -> Table:
@@ -128,19 +131,36 @@ def _read_records(path: Path, source: str, dialect: Dialect) -> Table:
 def _numbered_records(path: Path, source: str, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
     """Yield each record that is not a blank line, with the line on which it starts."""
     taken: list[str] = []
+    again: deque[str] = deque()
+    line, strays, doubtful = dialect.first_line, array("q"), array("q")
 
     def noted(lines: Iterator[str]) -> Iterator[str]:
-        for text in lines:
+        while text := again.popleft() if again else next(lines, ""):
             taken.append(text)
             yield text
 
-    line = dialect.first_line
     usual_limit = csv.field_size_limit(MAX_CELL_CHARACTERS)
     try:
         with _body(path, dialect) as lines:
-            for row in records(noted(lines), dialect.separator, dialect.padded):
-                # Loose quoting is harmless within a line; across lines it swallows rows.
-                if len(taken) > 1 or (row and row[-1].endswith(("\r", "\n"))):
+            reader = records(noted(lines), dialect.separator, dialect.padded)
+            while True:
+                try:
+                    row, fault = next(reader, None), None
+                except csv.Error as error:
+                    row, fault = [], error
+                if row is None:
+                    break
+                spans = len(taken) > 1 or bool(row and row[-1].endswith(("\r", "\n")))
+                if _has_stray_quote(taken, row, spans, dialect, partial(doubtful.append, line)):
+                    row = _unquoted(taken[0], dialect)
+                    again.extendleft(reversed(taken[1:]))
+                    del taken[1:]
+                    strays.append(line)
+                    reader = records(noted(lines), dialect.separator, dialect.padded)
+                elif fault:
+                    raise fault
+                elif spans:
+                    # Loose quoting is harmless within a line; across lines it swallows rows.
                     next(records(taken, dialect.separator, dialect.padded, strict=True))
                 if len(row) > 1 or taken[0].strip(" \r\n\x1a"):
                     yield line, row
@@ -153,6 +173,49 @@ def _numbered_records(path: Path, source: str, dialect: Dialect) -> Iterator[tup
         ) from error
     finally:
         csv.field_size_limit(usual_limit)
+    if strays:
+        log.warning(
+            "%s, %s: a quote is kept as part of its cell, since the line is a whole row.",
+            *(source, list_lines(np.asarray(strays))),
+        )
+    if doubtful:
+        log.warning(
+            "%s, %s: a quoted last cell runs on to a line that looks like a row. It is read as "
+            "one cell; if that line is a point, double the quotes or remove them.",
+            *(source, list_lines(np.asarray(doubtful))),
+        )
+
+
+def _has_stray_quote(
+    lines: list[str], row: list[str], spans: bool, dialect: Dialect, doubt: Callable[[], None]
+) -> bool:
+    """Tell whether a record's first line is a row of a file that does not quote, as GBIF's.
+
+    Raises `csv.Error` if it takes in other rows, in a file that may.
+    """
+    tabbed = dialect.separator == "\t"
+    if not spans and (not tabbed or len(row) == dialect.width):
+        return False
+    first, *later = (_unquoted(line, dialect) for line in lines[:_LINES_COMPARED])
+    numbers = [place for place, cell in enumerate(first) if is_number(cell)]
+
+    def is_row(cells: list[str]) -> bool:
+        if len(cells) != dialect.width:
+            return False
+        return tabbed or sum(is_number(cells[n]) for n in numbers) >= max(1, min(2, len(numbers)))
+
+    swallows = sum(map(is_row, later))
+    if tabbed:
+        return is_row(first) and (swallows > 0 or len(lines) == 1)
+    if swallows == 1 and not any('"' in cell for cell in first[:-1]):
+        doubt()
+    elif swallows:
+        raise csv.Error(f"it would take in the next {len(lines) - 1:,} lines, which look like rows")
+    return False
+
+
+def _unquoted(line: str, dialect: Dialect) -> list[str]:
+    return line.rstrip("\r\n").split(dialect.separator)
 
 
 def _report_ragged(source: str, dialect: Dialect, short: Ints, long: Ints) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chipmill.model.arrays import Array, Floats, Ints
+from chipmill.model.bands import STANDARD_SCALE
 from chipmill.model.recipe import Recipe
 from chipmill.model.records import SceneRecord, scene_records
 from chipmill.model.schema import Field
@@ -89,18 +90,18 @@ def _sample(store: Store, spec: Field, rows: Ints) -> tuple[Floats, Ints]:
 def _band_chart(
     store: Store, channel: int, name: str, colour: str, values: Floats, rows: Ints
 ) -> Chart:
-    """Chart a band in digital numbers, in which thresholds are stated."""
+    """Chart a band in reflectance × 10,000, whatever its scenes' own scales."""
     scenes, scene_of = scene_records(store.attributes), store["scene"][:][rows]
     layer = Recipe.from_json(store.attributes["recipe"]).layer
     numbers, over = np.empty_like(values), 0
     for index in np.unique(scene_of):
         here, scene = scene_of == index, scenes[index]
         reflectance = pictures.to_reflectance(layer, scene, channel, values[here])
-        numbers[here] = reflectance * scene.quantification[channel]
+        numbers[here] = reflectance * STANDARD_SCALE
         if scene.thresholds:
             full = 255 if layer.dtype == "uint8" else 1
             over += int((values[here] >= full).sum())
-    thresholds = [scene.thresholds[channel] for scene in scenes if scene.thresholds]
+    thresholds = [scene.standard_thresholds[channel] for scene in scenes if scene.thresholds]
     note = f"{over / len(values):.1%} reach the threshold" if thresholds else ""
     return _chart(name, colour, numbers, note, thresholds, _masked(scenes, channel))
 

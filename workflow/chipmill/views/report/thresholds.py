@@ -44,7 +44,7 @@ def scene_table(store: Store) -> SceneTable | None:
     if not scenes or not (layer := tensors_layer(store.attributes)):
         return None
     bands = layer.bands if any(s.thresholds for s in scenes) else ()
-    measured = [s.thresholds for s in scenes if s.thresholds and not s.fallback]
+    measured = [s.standard_thresholds for s in scenes if s.thresholds and not s.fallback]
     medians = np.median(measured, axis=0).tolist() if len(measured) >= _FEWEST_FOR_OUTLIERS else []
     counts = np.bincount(store["scene"][:] + 1, minlength=len(scenes) + 1)[1:].tolist()
     lines = [_line(scene, rows, bands, medians) for scene, rows in zip(scenes, counts, strict=True)]
@@ -58,7 +58,7 @@ def scene_table(store: Store) -> SceneTable | None:
 
 
 def _line(scene: SceneRecord, rows: int, bands: Sequence[str], medians: list[float]) -> SceneLine:
-    values = scene.thresholds or []
+    values = scene.standard_thresholds
     ratios = {
         band: value / median
         for band, value, median in zip(bands, values, medians, strict=False)
@@ -75,7 +75,7 @@ def _line(scene: SceneRecord, rows: int, bands: Sequence[str], medians: list[flo
         id=shorten(scene.id, 120),
         day=(scene.acquired or "")[:10],
         rows=rows,
-        offset=", ".join(map(str, dict.fromkeys(scene.offsets))),
+        offset=", ".join(f"{value:g}" for value in dict.fromkeys(scene.offsets)),
         thresholds=[(text, band in ratios) for band, text in zip(bands, texts, strict=True)],
         state=state,
         reason=shorten(reasons.get(state, ""), 300),

@@ -1,4 +1,4 @@
-"""BigEarthNet, from TFRecords or from version 1's patch folders."""
+"""BigEarthNet, from TFRecords or from the patch folders of either version."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from chipmill.datasets.importers import sources as files
+from chipmill.datasets.importers.bigearthnet import version2
 from chipmill.datasets.importers.bigearthnet.lists import PATCH_NAME, Lists, is_list
 from chipmill.datasets.importers.bigearthnet.patches import (
     CLASSES,
@@ -42,15 +43,24 @@ class _Found:
     lists: list[Path] = field(default_factory=list)
     optical: dict[str, str] = field(default_factory=dict)  # folders by name
     radar: dict[str, str] = field(default_factory=dict)
+    maps: dict[str, str] = field(default_factory=dict)
+    tables: list[Path] = field(default_factory=list)
 
     def add(self, name: str, path: str) -> bool:
         """File an entry under its kind, if it has one."""
         if files.is_hidden(name):
             return False
         if _PATCH(name):
-            first = (self.radar if name[1] == "1" else self.optical).setdefault(name, path)
+            kind = self.radar if name[1] == "1" else self.optical
+            if version2.is_patch(name) and Path(path, f"{name}_reference_map.tif").exists():
+                self.maps.setdefault(name, path)
+                if not Path(path, f"{name}_B02.tif").exists():
+                    return True
+            first = kind.setdefault(name, path)
             if first != path and Path(first).resolve() != Path(path).resolve():
                 raise InputError(f"{first} and {path} are the same patch. Give only one.")
+        elif version2.is_table(name):
+            self.tables.append(Path(path))
         elif is_list(name):
             self.lists.append(Path(path))
         elif files.is_records(name):
@@ -63,8 +73,9 @@ class _Found:
 def plan(sources: Sequence[Path], options: ImportOptions, scanner: Scanner) -> Dataset:
     found = _find(sources)
     if options.splits is not None:
-        found.lists = _find(files.expand(options.splits)).lists
-        if not found.lists:
+        given = _find(files.expand(options.splits))
+        found.lists, found.tables = given.lists, given.tables or found.tables
+        if not given.lists and not given.tables:
             raise InputError(f"{options.splits} holds no train.csv, val.csv or test.csv.")
     lists = Lists.read(found.lists)
     if bool(found.records) == bool(found.optical or found.radar):
@@ -73,11 +84,21 @@ def plan(sources: Sequence[Path], options: ImportOptions, scanner: Scanner) -> D
             f"as S2A_MSIL2A_20170613T101031_87_48. {'Both' if found.records else 'Neither'} "
             f"{'were' if found.records else 'was'} found."
         )
-    dataset = (
-        _from_records(found.records, scanner) if found.records else _from_folders(found, scanner)
-    )
+    if found.records:
+        dataset = _from_records(found.records, scanner)
+    elif _is_version_2(found):
+        tables = found.tables or version2.tables_near(sources)
+        dataset = version2.plan(tables, found.optical, found.radar, found.maps)
+    else:
+        dataset = _from_folders(found, scanner)
     classes = {spec.name: spec.channels for spec in dataset.fields if spec.role == "data"}
     return replace(dataset, classes=classes, finish=lists.apply, lists=[*map(str, found.lists)])
+
+
+def _is_version_2(found: _Found) -> bool:
+    if found.optical:
+        return any(map(version2.is_patch, found.optical))
+    return not any(Path(metadata_file(folder)).exists() for folder in found.radar.values())
 
 
 def _find(sources: Sequence[Path]) -> _Found:

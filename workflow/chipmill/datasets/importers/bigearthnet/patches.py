@@ -20,6 +20,7 @@ from chipmill.model.schema import Field
 from chipmill.rasters.images import read_image, read_small_tiff
 
 LABELS_43, LABELS_19 = "original_labels", "BigEarthNet-19_labels"
+REFERENCE_MAP = "reference_map"
 CLASSES = {LABELS_43: tuple(CLASSES_43), LABELS_19: CLASSES_19}
 OPTICAL = {"B02": 120, "B03": 120, "B04": 120, "B05": 60, "B06": 60, "B07": 60, "B08": 120}
 OPTICAL |= {"B8A": 60, "B11": 60, "B12": 60}
@@ -99,19 +100,28 @@ class RecordPatch:
 class FolderPatch:
     optical: str | None
     radar: str | None
+    # Version 2's folder of the reference map, and its labels of the 19. Version 1 has a JSON file.
+    maps: str | None = None
+    labels: tuple[str, ...] | None = None
+
+    def __repr__(self) -> str:
+        later = "" if self.labels is None else f", {self.maps!r}, {self.labels!r}"
+        return f"FolderPatch(optical={self.optical!r}, radar={self.radar!r}{later})"
 
     def files(self) -> Sequence[str]:
         bands = [*(OPTICAL if self.optical else ()), *(RADAR if self.radar else ())]
-        return [*map(self._band_file, bands), metadata_file(self.optical or self.radar)]
+        paths = [*map(self._band_file, bands + [REFERENCE_MAP] * bool(self.maps))]
+        return paths + [metadata_file(self.optical or self.radar)] * (self.labels is None)
 
     def _band_file(self, band: str) -> str:
-        return _member(self.radar if band in RADAR else self.optical, f"{band}.tif")
+        folder = self.radar if band in RADAR else self.optical if band in OPTICAL else self.maps
+        return _member(folder, f"{band}.tif")
 
     def read(self, fields: Fields) -> tuple[dict[str, Array], Notes]:
         arrays: dict[str, Array] = {}
         notes: Notes = {}
         for name, spec in fields.items():
-            if spec.role != "image":
+            if spec.role == "data":
                 continue
             path, side = self._band_file(name), spec.fixed_shape[0]
             if arrays:
@@ -122,6 +132,10 @@ class FolderPatch:
             if pixels.shape != spec.shape:
                 raise ReadError(f"{path}: its shape is {pixels.shape}, not {spec.shape}.")
             arrays[name] = _band(pixels, spec, path)
+        if self.labels is not None:
+            hot = _multi_hot(LABELS_19, self.labels, str(self.optical or self.radar))
+            notes[LABELS_19], arrays[f"{LABELS_19}_multi_hot"] = list(self.labels), hot
+            return arrays, notes
         path = metadata_file(self.optical or self.radar)
         metadata = read_json(path)
         names = metadata.get("labels")

@@ -1,0 +1,201 @@
+"""The families of products: how each is known, and what its bands, values and flags mean."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from chipmill.model.bands import RESOLUTIONS, STAC_NAMES
+
+SCL = "SCL"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Quality:
+    """A family's layer of cloud and no data, which stands where Sentinel-2 has SCL."""
+
+    name: str = SCL
+    flags: tuple[tuple[int, int], ...] = ()  # as `Raster.flags`
+    fill: int | None = None  # the value of no data, where 0 is a valid one
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Family:
+    name: str
+    signs: str  # a pattern, sought in names, band names, tags and metadata
+    is_sentinel_2: bool = True
+    is_read: bool = True
+    # Its own names for bands, and the Sentinel-2 band of like wavelength or None. Where it is not
+    # Sentinel-2, a number that is not listed names nothing.
+    bands: Mapping[str, str | None] = field(default_factory=dict)
+    quality: Quality = Quality()
+    # Reflectance is `raw / quantification + offset`. The keys begin the names of pixel types.
+    quantifications: Mapping[str, float] = field(default_factory=dict)
+    offset: float | None = None  # None where it differs from product to product
+    nodata: int | None = None  # if the files do not say
+    doubt: str = ""  # a warning, for where nothing states the scale
+
+    def layers(self, word: str) -> tuple[str, ...]:
+        """Return what a word such as `B05`, `red` or `FMASK` stands for in this family."""
+        if word == self.quality.name:
+            return (SCL,)
+        usual = STAC_NAMES.get(word) or (word if self.is_sentinel_2 else None)
+        band = self.bands.get(word, usual)
+        if band in ("B08", "B8A") and not self.is_sentinel_2 and "B8A" not in self.bands:
+            return "B08", "B8A"  # its one near-infrared band serves for both
+        return (band,) if band in RESOLUTIONS else ()
+
+    def quantification(self, dtype: str) -> float | None:
+        return next((q for kind, q in self.quantifications.items() if dtype.startswith(kind)), None)
+
+
+def _words(pattern: str) -> str:
+    return rf"(?<![A-Za-z0-9])(?:{pattern})(?![A-Za-z0-9])"
+
+
+def _unread(name: str, signs: str) -> Family:
+    return Family(name=name, signs=signs, is_sentinel_2=False, is_read=False)
+
+
+_OLI = {
+    "B01": "B01", "B02": "B02", "B03": "B03", "B04": "B04",
+    "B05": "B8A", "B06": "B11", "B07": "B12",
+}  # fmt: skip
+_TM = {"B01": "B02", "B02": "B03", "B03": "B04", "B04": "B8A", "B05": "B11", "B07": "B12"}
+# Fill, cloud, its surroundings, cirrus, shadow, snow and water.
+_QA_PIXEL = Quality(
+    name="QA_PIXEL", flags=((0, 0), (3, 9), (1, 8), (2, 10), (4, 3), (5, 11), (7, 6))
+)
+_FMASK = Quality(name="FMASK", flags=((1, 9), (2, 8), (0, 10), (3, 3), (4, 11), (5, 6)), fill=255)
+
+
+def _landsat(name: str, numbers: str, more: str, bands: Mapping[str, str | None]) -> Family:
+    product = rf"L[COTE]0[{numbers}]_(L2S[PR]_|(CU|AK|HI)_\d{{6}}_\d{{8}}_\d{{8}}_02_SR)"
+    named = rf"L[COTE]0[{numbers}]|landsat.?[{numbers}]|{more}"
+    return Family(
+        name=f"Landsat {name}, Collection 2 Level 2",
+        signs=rf"{product}|(?s:\A(?=.*(SR_B\d|landsat-c2-?l2)).*{_words(named)})",
+        is_sentinel_2=False,
+        bands=bands,
+        quality=_QA_PIXEL,
+        quantifications={"": 1 / 2.75e-5},
+        offset=-0.2,
+        nodata=0,
+    )
+
+
+def _hls(kind: str, bands: Mapping[str, str | None]) -> Family:
+    return Family(
+        name=f"HLS {kind}",
+        signs=rf"HLS2?[._\-/ ]?{kind}(?!\S*v1\.\d)",
+        is_sentinel_2=False,
+        bands=bands,
+        quality=_FMASK,
+        quantifications={"": 10_000},
+        offset=0,
+        nodata=-9999,
+    )
+
+
+_BROWSER = r"\d\d[_:]\d\d_\d{4}-\d\d-\d\d-\d\d[_:]\d\d_"
+_LEVEL = r"Sentinel[-_ ]2[A-D]?[_ ]L(1C|2A)"
+
+SENTINEL_2 = Family(
+    name="Sentinel-2",
+    signs=_words(r"S2[A-D]?|sentinel.?2[A-D]?|T\d\d[C-X][A-Z]{2}_\d{8}T\d{6}|B8A|SCL|SR_B0?8"),
+)
+
+# The first whose signs are found decides.
+FAMILIES = (
+    _hls("S30", {band: band for band in RESOLUTIONS}),
+    _hls("L30", {**_OLI, "B09": "B10", "B10": None, "B11": None}),
+    _unread("HLS of version 1", r"HLS\.[LS]30"),
+    Family(
+        name="Copernicus Browser",
+        signs=rf"{_BROWSER}{_LEVEL}|{_LEVEL}_\w+_\(Raw\)",
+        quantifications={"uint8": 255, "uint16": 65_535, "float": 1},
+        offset=0,
+    ),
+    Family(
+        name="Sentinel-2",
+        signs=rf"\d{{4}}-\d\d-\d\d[,_ ]+{_LEVEL}",
+        doubt="it is named like an export of EO Browser, whose 16-bit files hold reflectance × "
+        "65,535. It is taken as × 10,000. Pass --quantification 65535, or 10000 if that is right",
+    ),
+    Family(
+        name="Theia (MAJA)",
+        signs=r"SENTINEL2[A-DX]_\d{8}-\d{6}-\d{3}_L[23]A",
+        quantifications={"int16": 10_000},
+        offset=0,
+        nodata=-10_000,
+    ),
+    Family(
+        name="FORCE",
+        signs=r"LEVEL[23]_SEN2[A-DLH]_",
+        bands={"nir": "B8A"},
+        quantifications={"int16": 10_000},
+        offset=0,
+        nodata=-9999,
+    ),
+    _unread("Landsat of Collection 1", r"L[COTE]0\d_L1\w{2}_\d{6}_\d{8}_\d{8}_01_"),
+    SENTINEL_2,
+    _landsat("8 and 9", "89", "SR_B6|ST_B10|SR_QA_AEROSOL", {**_OLI, "B10": None}),
+    _landsat("4 to 7", "457", "ST_B6|SR_ATMOS_OPACITY|SR_CLOUD_QA", {**_TM, "B06": None}),
+    _unread("Landsat Level 2, but nothing says of which satellite", _words(r"SR_B\d")),
+    _unread(
+        "Landsat, and not Collection 2 Level 2",
+        r"landsat|L[COTEM]0?\d\d{13}|LEVEL\d_LND|(?m:^(L|LS|L[CET])0?[45789][_.\- ])|"
+        + _words(r"L[COTEM]0[1-9]|QA_PIXEL|BQA|OLI_TIRS"),
+    ),
+    _unread("HLS, but nothing says whether S30 or L30", _words("HLS2?")),
+    _unread("MODIS", _words(r"MODIS|M[OYC]D\d\d\w*|sur_refl")),
+    _unread("VIIRS", _words(r"VIIRS|V(NP|J1)\d\d\w*")),
+    _unread("ASTER", _words(r"ASTER|AST_(L1[ABT]|0\d\w*)")),
+    _unread("Sentinel-1", _words(r"sentinel.?1[A-D]?|S1[A-D]_(IW|EW)")),
+    _unread("Sentinel-3", _words(r"sentinel.?3[A-D]?|S3[A-D]_(OL|SL|SY)|OLCI|SLSTR")),
+    _unread("CBERS or Amazonia", _words(r"CBERS.?4A?|AMAZONIA.?1")),
+    _unread("Planet", _words(r"AnalyticMS|PlanetScope|PSScene|RapidEye|SkySat|NICFI")),
+    _unread("SPOT or Pléiades", _words(r"SPOT[4-7]|PHR1[AB]|Pl[eé]iades|PNEO\d")),
+    _unread("WorldView", _words(r"WorldView.?\d?|WV0[1-4]|QuickBird|GeoEye")),
+    _unread("VENµS", r"VENUS-XS|VE_VM0"),
+    _unread("Hyperion or ALI", r"EO1[AH]\d{13}"),
+    _unread("GOES or Himawari", r"OR_ABI-L|Himawari"),
+    _unread("NAIP", _words("NAIP")),
+    _unread("another mission's, from Copernicus Browser", rf"{_BROWSER}(?!Sentinel-2)"),
+)
+# Its files hold whatever collection was asked for, so it is only the default.
+_OPENEO = Family(
+    name="openEO", signs=r"(?m:^openEO[_.])", quantifications={"int": 10_000}, offset=0
+)
+
+# Files that come with a scene, and hold neither a band nor its quality layer.
+COMPANIONS = re.compile(
+    r"(?<![A-Za-z0-9])(QA_RADSAT|SR_(QA_AEROSOL|ATMOS_OPACITY|CLOUD_QA)"
+    r"|ST_(B6|B10|QA|[TUD]RAD|ATRAN|EMIS|EMSD|CDIST)|[SV][ZA]A"
+    r"|(ATB|CLM|DFP|EDG|IAB|MG2|SAT)_R[12]|DTF_R[12]-D\d+)$"
+)
+# The tags of a raster, or the keys of Landsat's MTL file, that say where it comes from.
+ORIGINS = ("LANDSAT_PRODUCT_ID", "SPACECRAFT_ID", "SPACECRAFT_NAME", "SATELLITEID", "system-id")
+
+
+def family_in(*clues: str) -> Family | None:
+    """Return the family of the first clue that shows one."""
+    for clue in clues:
+        found = next((x for x in FAMILIES if re.search(x.signs, clue, re.IGNORECASE)), None)
+        if found in (None, SENTINEL_2) and re.search(_OPENEO.signs, clue):
+            return _OPENEO
+        if found:
+            return found
+    return None
+
+
+def other_mission(name: str) -> Family:
+    return _unread(name, "")
+
+
+def refusal(source: object, family: Family) -> str:
+    return (
+        f"{source}: it is {family.name}. Scenes are Sentinel-2, Landsat Collection 2 Level 2 or "
+        "HLS, under their providers' names. Cut any other imagery with --layer NAME=PATH."
+    )

@@ -1,0 +1,95 @@
+"""How many pixels have each value, and their exact percentiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from chipmill.chips.cut.overlaps import BINS
+from chipmill.chips.parts import Part
+from chipmill.model import codes
+from chipmill.model.arrays import Array, Floats, Ints
+
+# With more distinct values than this, those that are not whole lose all but some of their bits.
+_MOST_VALUES = 2**18
+_KEPT_BITS = 14
+_LARGEST_WHOLE = 2**22
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    """`counts[i]` pixels have the value `values[i]`, and the values ascend."""
+
+    values: Floats = field(default_factory=lambda: np.zeros(0))
+    counts: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    rounded: bool = False
+
+    @classmethod
+    def of_bins(cls, bins: Ints, held: str, *, keep_zeros: bool = False) -> Histogram:
+        """Take a kernel's count of each 16-bit code. No data is left out, or counted as 0."""
+        used = np.flatnonzero(bins[1:]) + 1
+        found = cls(codes.decode(used, held).astype(float), bins[used])
+        return found + cls(np.zeros(1), bins[:1]) if keep_zeros and bins[0] else found
+
+    @classmethod
+    def of_codes(cls, some: Array, held: str) -> Histogram:
+        if codes.is_narrow(held):
+            return cls.of_bins(np.bincount(some.reshape(-1), minlength=BINS), held)
+        values, counts = np.unique(codes.decode(some[some != 0], held), return_counts=True)
+        return cls() + cls(values.astype(float), counts)
+
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum())
+
+    def converted(self, offset: float = 0, factor: float = 1) -> Histogram:
+        return replace(self, values=(self.values + offset) * factor)
+
+    def __add__(self, other: Histogram) -> Histogram:
+        """The sum of several is the same in any order, rounded or not."""
+        values = np.concatenate((self.values, other.values))
+        counts = np.concatenate((self.counts, other.counts))
+        rounded = self.rounded or other.rounded
+        distinct, places = np.unique(_rounded(values) if rounded else values, return_inverse=True)
+        summed = np.bincount(places, counts, len(distinct)).astype(np.int64)
+        if len(distinct) > _MOST_VALUES and not rounded:
+            return Histogram(distinct, summed) + Histogram(rounded=True)
+        return Histogram(distinct, summed, rounded)
+
+    def percentile(self, percent: float) -> float:
+        """Return `np.percentile` of the pixels, to the last bit. There must be some."""
+        running = np.cumsum(self.counts)
+        last = int(running[-1]) - 1
+        place = last * (percent / 100)
+        below = math.floor(place)
+        ranks = np.array([below, min(below + 1, last)])
+        low, high = self.values[np.searchsorted(running, ranks, side="right")].tolist()
+        share = place - below
+        # NumPy interpolates from the nearer end.
+        return low + (high - low) * share if share < 0.5 else high - (high - low) * (1 - share)
+
+
+def _rounded(values: Floats) -> Floats:
+    fraction, exponent = np.frexp(values)
+    near = np.ldexp(np.rint(fraction * 2**_KEPT_BITS), exponent - _KEPT_BITS)
+    return np.where((values == np.rint(values)) & (np.abs(values) < _LARGEST_WHOLE), values, near)
+
+
+def as_arrays(name: str, bands: Sequence[Histogram]) -> dict[str, Array]:
+    """Lay them out for a part, as (band, place)."""
+    shape = len(bands), max(1, *(len(band.values) for band in bands))
+    values, counts = np.zeros(shape), np.zeros(shape, np.int64)
+    for number, band in enumerate(bands):
+        values[number, : len(band.values)] = band.values
+        counts[number, : len(band.counts)] = band.counts
+    return {name: counts, f"{name}_values": values}
+
+
+def saved_in(part: Part, name: str, *, keep_zeros: bool) -> list[Histogram]:
+    if f"{name}_values" not in part:  # the first release kept uint16's bins
+        return [Histogram.of_bins(bins, "uint16", keep_zeros=keep_zeros) for bins in part[name][:]]
+    pairs = zip(part[f"{name}_values"][:], part[name][:], strict=True)
+    return [Histogram(values[counts > 0], counts[counts > 0]) for values, counts in pairs]

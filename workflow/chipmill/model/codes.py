@@ -1,0 +1,43 @@
+"""Pixels of any type as unsigned codes, of which 0 is no data.
+
+A new part is all zeros, so what no block fills has no data, and one set of kernels serves every
+type. A code is a value's bits, with those of one impossible value flipped: 0 for unsigned types,
+the least value for signed ones, and a NaN for floats. So uint16 is its own code.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from chipmill.model.arrays import Array, Bools
+
+
+def held_type(*dtypes: str) -> str:
+    """Return the type, of 16 bits or more, that holds the values of all of these."""
+    common = np.result_type(*dtypes or ("uint16",))
+    return np.dtype(f"{common.kind}{max(2, common.itemsize)}").name
+
+
+def code_type(held: str) -> str:
+    return f"uint{8 * np.dtype(held).itemsize}"
+
+
+def is_narrow(held: str) -> bool:
+    """Tell whether a table can have an entry for every code."""
+    return np.dtype(held).itemsize == 2
+
+
+def encode(values: Array, valid: Bools, held: str) -> Array:
+    codes = values.astype(held, copy=False).view(code_type(held)) ^ _flipped(held)
+    codes *= valid
+    return codes
+
+
+def decode(codes: Array, held: str) -> Array:
+    """Return the values, with the impossible one for no data."""
+    return (codes.astype(code_type(held), copy=False) ^ _flipped(held)).view(held)
+
+
+def _flipped(held: str) -> int:
+    kind, bits = np.dtype(held).kind, 8 * np.dtype(held).itemsize
+    return {"u": 0, "i": 2 ** (bits - 1), "f": 2**bits - 1}[kind]
