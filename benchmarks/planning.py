@@ -19,7 +19,7 @@ from pyproj import Transformer
 from benchmarks.tables import machine
 from chipmill.catalogs import find_products
 from chipmill.chips.plan import locate, offers
-from chipmill.chips.plan.covers import make_plan
+from chipmill.chips.plan.planning import make_plan
 from chipmill.config.model import Config
 from chipmill.samples.points import read_points
 

@@ -7,6 +7,7 @@ import yaml
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from chipmill.config.layers import LayerSettings
 from chipmill.config.model import Config
 from chipmill.runtime.settings import ClusterSettings, JobQueueSettings
 
@@ -14,6 +15,7 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "configuration.md"
 MARK = "<!-- What follows is written by scripts/config_reference.py. -->\n"
 SECTIONS: dict[str, type[BaseModel]] = {
     "Keys": Config,
+    "Under `layers.NAME`": LayerSettings,
     "Under `cluster`": ClusterSettings,
     "Under `cluster.jobqueue`": JobQueueSettings,
 }

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from chipmill.training.loader import Loader
     from chipmill.training.splits import split
     from chipmill.training.statistics import stats
+    from chipmill.views.mosaic import mosaic
 
 __all__ = [
     "ChipmillError",
@@ -26,6 +27,7 @@ __all__ = [
     "export",
     "extract",
     "import_dataset",
+    "mosaic",
     "open_store",
     "split",
     "stats",
@@ -39,6 +41,7 @@ _HOMES = {
     "export": "datasets.exporters.outputs",
     "extract": "api",
     "import_dataset": "datasets.importers.datasets",
+    "mosaic": "views.mosaic",
     "open_store": "store.reading",
     "split": "training.splits",
     "stats": "training.statistics",

@@ -6,20 +6,23 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from chipmill.config.loading import load_config
 from chipmill.config.model import Config
 from chipmill.errors import InputError
+from chipmill.model.scene import File
 from chipmill.runtime.session import Runtime
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from chipmill.chips.plan.covers import Plan
+    from chipmill.chips.plan.layers import Source
+    from chipmill.chips.plan.planning import Plan
     from chipmill.chips.run import Options
+    from chipmill.model.recipe import Recipe
     from chipmill.store.reading import Store
 
 log = logging.getLogger(__name__)
@@ -28,8 +31,10 @@ PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike] | None
 Table: TypeAlias = "PathLike | pd.DataFrame | None"
 
+_OF_TABLES = {"x", "y", "crs", "tile_column", "sheet", "date_column", "date_format"}
 _WORKERS_NEED = (
-    "chipmill.chips.cut.task",
+    "chipmill.chips.cut.layers",
+    "chipmill.chips.cut.scoring",
     "chipmill.chips.merge.shards",
     "chipmill.rasters.jp2.decoder",
     "chipmill.compiling:warm_up",
@@ -114,8 +119,10 @@ class _Job:
         loaded = load_config(path, settings)
         config, problems = loaded.config, loaded.problems
         table = config.points if points is None else points
-        if table is None:
-            problems += ("Say which table of points to read, with --points.",)
+        if table is None and config.area is None:
+            problems += ("Say which table of points to read, with --points, or give an --area.",)
+        elif points is not None and config.area is not None:
+            problems += ("--area stands in for --points: give one of them.",)
         if config.out is None:
             problems += ("Say where to write the store, with -o OUT.zarr.",)
         elif "://" in str(settings.get("out")):
@@ -144,37 +151,73 @@ class _Job:
         """Go as far as each fault allows, so that all are reported together."""
         from chipmill.catalogs import find_products
         from chipmill.chips.plan import offers
-        from chipmill.chips.plan.covers import make_plan
+        from chipmill.chips.plan.layers import name_problems
+        from chipmill.chips.plan.planning import make_plan
         from chipmill.samples.points import read_points
 
         config, problems = self.config, list(self.problems)
-        points = products = None
+        points = products = area = None
         gpu = False
         with _collected(problems):
             cluster = config.cluster
             if runtime is not None and not cluster.scheduler and not cluster.jobqueue:
                 gpu = runtime.backend == "cuda"
-        if self.table is not None:
-            with _collected(problems):
-                columns = config.model_dump(include={"x", "y", "crs", "tile_column", "sheet"})
-                points = read_points(self.table, gpu=gpu, **columns)
+        with _collected(problems):
+            if config.area is not None:
+                from chipmill.samples.areas import Area
+
+                area = Area.read(config.area, config.sheet, config.crs)
+                points = area.probes()
+            elif self.table is not None:
+                points = read_points(self.table, gpu=gpu, **config.model_dump(include=_OF_TABLES))
                 problems += points.problems
         with _collected(problems):
             products = find_products(config.scenes) if config.scenes else []
+        problems += name_problems(list(config.layers), points)
+        sources = self._sources(problems)
         if points is not None and products is not None and points.has_positions:
+            problems += config.idle_settings(has_scenes=bool(products) or points.tile is not None)
             with _collected(problems):
                 index = offers.free_points(points)
-                plan = make_plan(
-                    points,
-                    index,
-                    offers.open_offers(points, index, products, config.bands, config.recipe),
-                    skip_unreadable=config.skip_unreadable,
-                    allow_mixed_pixel_sizes=config.allow_mixed_pixel_sizes,
-                )
-                if not problems:
-                    return plan
-                problems += [fault for scene in plan.scenes for fault in scene.unreadable]
+                found = offers.open_offers(points, index, products, config.bands, self._recipe)
+                if found.recipe.layer.bands or len(sources) == len(config.layers):
+                    plan = make_plan(
+                        *(points, index, found, sources, area),
+                        skip_unreadable=config.skip_unreadable,
+                        allow_mixed_pixel_sizes=config.allow_mixed_pixel_sizes,
+                    )
+                    if not problems:
+                        return plan
+                    problems += [fault for scene in plan.scenes for fault in scene.unreadable]
         raise InputError(*problems)
+
+    def _recipe(self, bands: tuple[str, ...]) -> Recipe:
+        from chipmill.samples.positions import parse_crs, spell
+
+        recipe = self.config.recipe(bands)
+        if recipe.chip_crs is None:
+            return recipe
+        if not (crs := parse_crs(recipe.chip_crs, "--chip-crs")).is_projected:
+            raise InputError(
+                f"--chip-crs: {crs.name} is in degrees, which make no square metres. Give a "
+                "projected CRS, or leave it out for each sample's UTM zone."
+            )
+        return replace(recipe, chip_crs=spell(crs))
+
+    def _sources(self, problems: list[str]) -> list[Source]:
+        sources = []
+        for name, settings in self.config.layers.items():
+            from chipmill.catalogs.listing import list_source
+            from chipmill.chips.plan.layers import open_source
+            from chipmill.samples.features import SUFFIXES
+
+            shown = str(File(location=settings.source))
+            try:
+                listed = list_source(settings.source, settings.bands, SUFFIXES)
+                sources.append(open_source(settings.layer(name), shown, listed, settings.sheet))
+            except InputError as error:
+                problems += [f"The layer {name}: {problem}" for problem in error.problems]
+        return sources
 
 
 @contextmanager

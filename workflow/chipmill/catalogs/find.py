@@ -89,20 +89,22 @@ def _find(source: str, finder: LocalFinder, report: Report) -> list[Product]:
         return finder.at(Path(path))
     if not glob.has_magic(source):
         raise InputError(f"{source}: there is no such file or folder. Check --scenes.")
-    matches = [Path(match).absolute() for match in _matches(os.path.expanduser(source))]  # noqa: PTH111
+    matches = [Path(match).absolute() for match in expand_glob(os.path.expanduser(source))]  # noqa: PTH111
     if not matches:
         raise InputError(f"{source}: no file or folder matches this pattern. Check --scenes.")
     return finder.among([Path(os.path.normpath(match)) for match in matches])
 
 
-def _matches(pattern: str) -> list[str]:
+def expand_glob(pattern: str) -> list[str]:
     """Expand a glob. `glob`'s own `**` follows links, and would go round a loop of them."""
     head, stars, rest = pattern.partition("**/") if "**/" in pattern else (pattern, "", "")
     if not stars or head[-1:] not in ("", "/"):
         return sorted(glob.glob(pattern))  # noqa: PTH207
     tops = glob.glob(head) if head else ["."]  # noqa: PTH207
     folders = [folder for top in tops for folder in folders_under(Path(top), lambda _: None)]
-    return sorted({x for folder in folders for x in _matches(f"{glob.escape(str(folder))}/{rest}")})
+    return sorted(
+        {x for folder in folders for x in expand_glob(f"{glob.escape(str(folder))}/{rest}")}
+    )
 
 
 def _find_remote(file: File, report: Report) -> list[Product]:

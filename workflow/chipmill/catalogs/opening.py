@@ -299,7 +299,7 @@ def _check_alignment(
         if header.crs != finest.crs:
             found.problems.append(
                 f"{file}: its CRS is {header.crs[:60]}, but that of {first.file} is "
-                f"{finest.crs[:60]}. Chips are never warped, so give a scene's files one CRS."
+                f"{finest.crs[:60]}. Give a scene's files one CRS."
             )
         elif (share := _share_covered(first.grid, grid)) == 0:
             found.problems.append(

@@ -38,13 +38,21 @@ def read_stac(root: File, report: Report, *, named: bool) -> list[Product]:
     Raises if the document itself is of no use, or if a catalog that the user `named` has a child
     that cannot be read. A catalog that was only come across leads to no remote child.
     """
-    products: list[Product] = []
+    return [
+        product
+        for items, file in items_under(root, report, named=named)
+        for product in products_of(items, file, report, alone=file is root)
+    ]
+
+
+def items_under(root: File, report: Report, *, named: bool) -> Iterator[tuple[list[Any], File]]:
+    """Yield the items of a document and of each one under it, with the file that holds them."""
     seen, level = {identity(root)}, [root]
     with ThreadPoolExecutor(8) as pool:
         while level:
             children = []
             for file, data in zip(level, _load_all(level, pool), strict=True):
-                products += _products(data, file, report, alone=file is root)
+                yield [data] if data.get("type") == "Feature" else data.get("features") or [], file
                 for child in _children(data, file, report, named=named):
                     if identity(child) not in seen:
                         seen.add(identity(child))
@@ -55,7 +63,6 @@ def read_stac(root: File, report: Report, *, named: bool) -> list[Product]:
                     "Search the catalog first, and give the items that you need."
                 )
             level = children
-    return products
 
 
 def _load_all(files: list[File], pool: ThreadPoolExecutor) -> Iterator[dict[str, Any]]:
@@ -86,9 +93,7 @@ def _load(file: File) -> dict[str, Any]:
     )
 
 
-def _products(data: dict[str, Any], file: File, report: Report, *, alone: bool) -> list[Product]:
-    single = data.get("type") == "Feature"
-    features = [data] if single else data.get("features") or []
+def products_of(features: list[Any], file: File, report: Report, *, alone: bool) -> list[Product]:
     products, failures = [], []
     for feature in features:
         try:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import logging
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from chipmill.chips.jobs import TileJob, scene_key
 from chipmill.chips.merge.columns import planned_columns, user_table
-from chipmill.chips.parts import TileJob, scene_key
 from chipmill.chips.plan.choose import choose_as_before
-from chipmill.chips.plan.covers import Plan
+from chipmill.chips.plan.planning import Plan
 from chipmill.errors import InputError, bullets
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.recipe import Recipe
 from chipmill.model.records import SceneRecord, scene_records
 from chipmill.model.scene import Scene
+from chipmill.model.schema import Status
 from chipmill.store.reading import Store
 from chipmill.store.verify import damaged_files
 
@@ -33,6 +35,18 @@ def scene_stamp(scene: Scene, recipe: Recipe) -> str:
 
 def scene_stamps(plan: Plan) -> dict[str, str]:
     return {scene.id: scene_stamp(scene, plan.recipe) for scene in plan.scenes}
+
+
+def plan_stamps(plan: Plan) -> dict[str, Any]:
+    """Name the files, for a store's record of its run. With the recipe, they settle its bytes."""
+    found: dict[str, Any] = {"scene_stamps": scene_stamps(plan)}
+    if plan.layers:
+        found["layer_stamps"] = {each.layer.name: each.source.key for each in plan.layers}
+        found["layer_files"] = {each.layer.name: list(each.source.files) for each in plan.layers}
+    if plan.recipe.layer.timed or plan.frames is not None:
+        covers = [fingerprint(cover.points) for cover in plan.covers]
+        found["cover_stamp"] = fingerprint(covers, plan.frames and plan.frames.key)
+    return found
 
 
 class Earlier:
@@ -53,6 +67,15 @@ class Earlier:
                 f"{store.path} has chips of scenes that are now absent:\n{bullets(gone)}\n"
                 + _REMEDY
             )
+        for each in plan.layers:
+            name, source = each.layer.name, each.source
+            same = store.attributes["layers"][name]["source"] == source.name
+            before = store.run.get("layer_files", {}).get(name, []) if same else []
+            if gone := sorted(set(before) - set(source.files)):
+                raise InputError(
+                    f"{store.path} has the layer {name} from files that are now absent:\n"
+                    f"{bullets(gone)}\n{_REMEDY}"
+                )
 
     def drew_on(self, scene_id: str) -> bool:
         return scene_id in self._records and self._records[scene_id].gave_pixels
@@ -60,24 +83,39 @@ class Earlier:
     def is_current(self) -> bool:
         """Tell whether the job would make the same picks and frames, from the same files."""
         store, plan = self.store, self._plan
-        if self._stamps != self._now or any(record.error for record in self._records.values()):
+        stamps = plan_stamps(plan)
+        if any(store.run.get(name) != stamps[name] for name in stamps) or not self.is_complete:
             return False
+        if "cover_stamp" in stamps:
+            return True
         chosen = choose_as_before(plan, store["scene"][:], store["choice"][:])
         return all(
             np.array_equal(store[name][:], values, equal_nan=True)
             for name, values in planned_columns(plan, chosen).items()
+            if name in store
         )
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every file could be read."""
+        failed = any(record.error for record in self._records.values())
+        return self.store.run.get("complete", not failed)
 
     def record_for(self, job: TileJob) -> SceneRecord | None:
         """Return the scene's record, if the store's rows are just what the job would give."""
         name, store = job.scene.id, self.store
-        if job.recipe.layer.pools_thresholds or not self.drew_on(name):
+        layer = job.recipe.layer
+        if layer.pools_thresholds or layer.timed or not self.drew_on(name):
             return None
         west, north = job.scene.whole_grid.corners(job.rows, job.cols)
+        if job.frames is not None:
+            west, north = job.frames.west, job.frames.north
         expected = {"scene": self._numbers[name], "west": west, "north": north}
         same = self._stamps.get(name) == self._now[name] and all(
             (store[column][job.seq] == values).all() for column, values in expected.items()
         )
+        # A row that a layer spoiled no longer says what its own pixels are like.
+        same = same and not (store["status"][job.seq] == Status.READ_ERROR).any()
         return self._records[name] if same and self._is_sound else None
 
     @cached_property

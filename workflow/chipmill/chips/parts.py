@@ -13,85 +13,28 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from chipmill.chips.jobs import Job, TileJob
 from chipmill.errors import WorkError
 from chipmill.model.arrays import Array, Ints
 from chipmill.model.codes import code_type
-from chipmill.model.fingerprint import fingerprint
-from chipmill.model.recipe import Recipe
-from chipmill.model.scene import Decoder, Raster, Scene
+from chipmill.model.scene import Decoder
 from chipmill.store import layout
 from chipmill.store.arrays import FixedArray
 from chipmill.store.layout import Layout
 from chipmill.store.verify import file_checksum
-from chipmill.store.writing import discard, new_folder
+from chipmill.store.writing import discard, new_folder, unique
 
 log = logging.getLogger(__name__)
 
-# Raise this when the same inputs would give another part, so that old caches miss.
-_PART_VERSION = 1
-# Chips are ordered by runs of this many SEQ, so that a merge reads a stretch of each part, and
-# within a run by place, so that a block writes a stretch.
-_SEQ_RUN = 2**16
-_PLACE = 1024
-
-
-def raster_key(raster: Raster) -> list[Any]:
-    checksum = raster.file.checksum and raster.file.checksum.hexdigest
-    grid = asdict(raster.grid)
-    key: list[Any] = [str(raster.file), checksum, raster.index, raster.stamp, raster.nodata, grid]
-    # Only where they differ from ESA's, so that earlier parts and stores stay current.
-    if raster.held != "uint16" or raster.mask is not None or raster.flags or raster.pieces:
-        key += [raster.held, raster.mask, raster.flags, list(map(raster_key, raster.pieces))]
-    return key
-
-
-def scene_key(scene: Scene, recipe: Recipe) -> str:
-    """Name all that decides a chip's raw pixels, given its origin."""
-    rasters = [raster_key(raster) for raster in scene.rasters]
-    return fingerprint(_PART_VERSION, rasters, recipe.layer.bands, recipe.size, recipe.layer.compat)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TileJob:
-    """The chips to cut from one scene: their SEQ, and their first row and column."""
-
-    number: int  # the scene's place in the store's list
-    scene: Scene
-    recipe: Recipe
-    seq: Ints
-    rows: Ints
-    cols: Ints
-
-    @property
-    def name_parts(self) -> tuple[str, str, str]:
-        mask = (
-            "_".join(map(str, self.recipe.layer.mask_classes))
-            if self.recipe.layer.needs_histogram
-            else ""
-        )
-        points = fingerprint(self.seq, self.rows, self.cols)
-        return scene_key(self.scene, self.recipe), f"mask{mask}", points
-
-    @property
-    def weight(self) -> float:
-        """About how much there is to decode."""
-        size = float(sum(raster.nbytes for raster in self.scene.rasters))
-        # A whole tile has about 2,000 precincts, and a chip touches two or so.
-        return 1 + size * (1 if self.recipe.layer.needs_histogram else min(1, len(self.seq) / 1000))
-
-    def slot_order(self) -> Ints:
-        return np.lexsort((self.cols // _PLACE, self.rows // _PLACE, self.seq // _SEQ_RUN))
-
 
 class ChipSink:
-    """A part's chips while they are written: `chips` is a (band, slot, y, x) map of zeros."""
+    """Chips while they are written: `chips` is a ([band,] slot, y, x) map of zeros."""
 
     def __init__(self, path: Path, array: Layout) -> None:
         with path.open("w+b") as file:
@@ -130,7 +73,12 @@ class PartWriter:
     def __init__(self, folder: Path, shape: tuple[int, ...], held: str) -> None:
         self._folder = folder
         self._files: list[str] = []
-        self.sink = ChipSink(*self._add("chips", code_type(held), shape))
+        self._sinks: list[ChipSink] = []
+        self.sink = self.add_sink("chips", code_type(held), shape)
+
+    def add_sink(self, name: str, dtype: str, shape: tuple[int, ...]) -> ChipSink:
+        self._sinks.append(ChipSink(*self._add(name, dtype, shape)))
+        return self._sinks[-1]
 
     def _add(self, name: str, dtype: str, shape: tuple[int, ...]) -> tuple[Path, Layout]:
         array = Layout.in_one_file(
@@ -142,7 +90,8 @@ class PartWriter:
         return self._folder / array.file(0), array
 
     def finish(self, arrays: Mapping[str, Array]) -> None:
-        self.sink.flush()
+        for sink in self._sinks:
+            sink.flush()
         for name, values in arrays.items():
             path, array = self._add(name, values.dtype.name, values.shape)
             path.write_bytes(values.tobytes() + bytes(array.padding(0)) + array.index(0))
@@ -153,9 +102,11 @@ class PartWriter:
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """Arrays by slot: `seq`, `rows`, `cols`, `cloud` (pixels; absent without SCL) and `chips`.
+    """Arrays by slot: `seq`, and `chips`, which are codes.
 
-    Chips are codes. Histograms are by band: `masked` of the whole scene, `sampled` of some chips.
+    A scene's has `rows` and `cols`, and histograms by band: `masked` of the whole scene, `sampled`
+    of some chips. With SCL it has `cloud` (pixels), or in a timed layer `scl` itself and `holes`
+    (whether a band lacks data where SCL has it). A further layer's has `data` (pixels).
     """
 
     path: Path
@@ -167,10 +118,17 @@ class Part:
     def __contains__(self, name: str) -> bool:
         return (self.path / name).is_dir()
 
-    def holds(self, job: TileJob) -> bool:
+    def get(self, name: str) -> FixedArray | None:
+        return self[name] if (self.path / name).is_dir() else None
+
+    def slots_of(self, wanted: Ints) -> Ints:
+        """Return the slot of each SEQ, or another if it is not here."""
         seq = self["seq"][:]
         order = np.argsort(seq)
-        slots = order[np.searchsorted(seq, job.seq, sorter=order).clip(max=len(seq) - 1)]
+        return order[np.searchsorted(seq[order], wanted).clip(max=len(seq) - 1)]
+
+    def holds(self, job: TileJob) -> bool:
+        slots = self.slots_of(job.seq)
         return all(
             np.array_equal(self[name][:][slots], getattr(job, name))
             for name in ("seq", "rows", "cols")
@@ -200,15 +158,22 @@ class Shelf:
     def inside(cls, folder: Path, scratch: Path, decoder: Decoder) -> Shelf:
         return cls(folder if decoder == "auto" else folder / decoder, scratch, decoder)
 
-    def part(self, job: TileJob) -> Part:
+    def part(self, job: Job) -> Part:
         return Part(self.folder / f"{'-'.join(job.name_parts)}.zarr")
 
     @contextmanager
-    def writer(self, job: TileJob) -> Iterator[PartWriter]:
-        size = job.recipe.size
+    def writer(self, job: Job) -> Iterator[PartWriter]:
         with new_folder(self.part(job).path, self.scratch) as folder:
-            shape = len(job.recipe.layer.bands), len(job.seq), size, size
-            yield PartWriter(folder, shape, job.scene.held)
+            yield PartWriter(folder, job.shape, job.held)
+
+    @contextmanager
+    def draft(self, shape: tuple[int, ...]) -> Iterator[ChipSink]:
+        """Lend room on the disk for chips of bytes."""
+        path = unique(self.scratch)
+        try:
+            yield ChipSink(path, Layout.in_one_file("", "uint8", shape, ()))
+        finally:
+            path.unlink(missing_ok=True)
 
     def catalogue(self) -> dict[str, list[Part]]:
         """List the parts by their scene's key."""
@@ -218,19 +183,19 @@ class Shelf:
         return parts
 
 
-def find_part(catalogue: Mapping[str, list[Part]], job: TileJob) -> Part | None:
+def find_part(catalogue: Mapping[str, list[Part]], job: Job) -> Part | None:
     """Return an undamaged part that has all of a job's chips, and its histograms if needed."""
     scene, mask, points = job.name_parts
     for part in catalogue.get(scene, ()):
         _, its_mask, its_points = part.path.stem.split("-")
-        if job.recipe.layer.needs_histogram and its_mask != mask:
+        if mask not in ("mask", its_mask):
             continue
         with suppress(OSError, ValueError, LookupError, WorkError):
-            if its_points != points and not part.holds(job):
+            if its_points != points and not (isinstance(job, TileJob) and part.holds(job)):
                 continue
             if part.is_intact():
                 return part
         if part.path.exists():
-            log.warning("%s is damaged, so %s is cut again.", part.path, job.scene.id)
+            log.warning("%s is damaged, so %s is cut again.", part.path, job.title)
             discard(part.path)
     return None

@@ -97,7 +97,7 @@ def _summary(store: Store) -> Iterator[str]:
 
 def export(
     store: Annotated[Path, typer.Argument(help="The store to read.")],
-    out: Annotated[str, typer.Argument(help="A .npz or .npy file, or a folder with --format.")],
+    out: Annotated[str, typer.Argument(help="A .npz, .npy, .parquet or .gpkg file, or a folder.")],
     kind: Annotated[
         str | None, typer.Option("--format", help="tfrecord or geotiff, for a folder.")
     ] = None,
@@ -111,7 +111,7 @@ def export(
         bool, typer.Option("--overwrite", help="Replace an earlier export.")
     ] = False,
 ) -> None:
-    """Write a store as NumPy files, TFRecords or GeoTIFFs."""
+    """Write a store as NumPy files, a table of points, TFRecords or GeoTIFFs."""
     from chipmill.datasets.exporters import outputs
     from chipmill.store.reading import open_store
 

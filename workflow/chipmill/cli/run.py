@@ -31,16 +31,35 @@ def run(
         Path | None, typer.Argument(help="A YAML config, which flags override.", show_default=False)
     ] = None,
     points: Annotated[Text, _value("FILE", "CSV, Parquet, GeoJSON, GeoPackage, xlsx…")] = None,
+    area: Annotated[Text, _value("FILE", "Polygons or a raster to cover with chips.")] = None,
+    stride: Annotated[Text, _value("PIXELS", "Between an area's chips. [default: size]")] = None,
     scenes: Annotated[
         list[str] | None, _value("PATH", "A folder, zip, glob or STAC JSON. Repeat it for more.")
     ] = None,
     out: Annotated[Text, _value("OUT.zarr", "The store to write.", "-o", "--out")] = None,
+    layer: Annotated[
+        list[str] | None, _value("NAME=SOURCE", "A further raster, such as a DEM. Repeat for more.")
+    ] = None,
+    label: Annotated[
+        list[str] | None, _value("NAME=SOURCE[:COLUMN]", "A raster of classes, or shapes to burn.")
+    ] = None,
     x: Annotated[Text, _value("COLUMN", "Easting or longitude.", "--x")] = None,
     y: Annotated[Text, _value("COLUMN", "Northing or latitude.", "--y")] = None,
     crs: Annotated[Text, _value("CODE", "The points' CRS, such as EPSG:27700.")] = None,
     sheet: Annotated[Text, _value("NAME", "The table's sheet or layer.")] = None,
     tile_column: Annotated[Text, _value("COLUMN", "Names scenes. [default: TCI_FILENAME]")] = None,
     dates: Annotated[Text, _value("FROM/TO", "Such as 2023-06-01/2023-08-31.")] = None,
+    date_column: Annotated[Text, _value("COLUMN", "Each row's own date.")] = None,
+    date_format: Annotated[Text, _value("FORMAT", "Of its cells, such as %d/%m/%Y.")] = None,
+    before: Annotated[Text, _value("90d", "The range starts so long ahead of it.")] = None,
+    after: Annotated[Text, _value("30d", "And ends so long past it.")] = None,
+    every: Annotated[Text, _value("10d|1M|1Y", "Cut the range into steps of time.")] = None,
+    composite: Annotated[Text, _value("KIND", "best (default), fill, median or medoid.")] = None,
+    max_cloud: Annotated[Text, _value("SHARE", "Drop scenes cloudier in the chip.")] = None,
+    cloud_classes: Annotated[Text, _value("LIST|none", "Of SCL. [default: 3,8,9,10]")] = None,
+    resolution: Annotated[Text, _value("METRES", "Warp to square pixels of this size.")] = None,
+    chip_crs: Annotated[Text, _value("CODE", "Their CRS. [default: the UTM zone]")] = None,
+    resampling: Annotated[Text, _value("KIND", "nearest (default) or bilinear.")] = None,
     size: Annotated[Text, _value("N", "A chip's side in pixels. [default: 16]")] = None,
     bands: Annotated[Text, _value("LIST", "In order. [default: nir,red,green,blue]")] = None,
     scale: Annotated[Text, _value("KIND", "percentile (default), fixed, reflectance, raw.")] = None,
@@ -51,7 +70,7 @@ def run(
     thresholds: Annotated[Text, _value("KIND", "scene (default), or global: no seams.")] = None,
     offset: Annotated[Text, _value("auto|N", "Added to raw values. [default: auto]")] = None,
     quantification: Annotated[Text, _value("N", "The raw value of a reflectance of 1.")] = None,
-    dtype: Annotated[Text, _value("TYPE", "float32 (default), float16 or uint8.")] = None,
+    dtype: Annotated[Text, _value("TYPE", "float32 (default), float16, int16, uint8.")] = None,
     compat: Annotated[Text, _value("notebook", "The sat_cnn notebook's exact tensors.")] = None,
     cache: Annotated[Text, _value("DIR", "Keep raw chips, so rescaling decodes nothing.")] = None,
     skip_unreadable: Annotated[Flag, _flag("--skip-unreadable", "Mark such rows; finish.")] = None,
@@ -63,12 +82,12 @@ def run(
     scheduler: Annotated[Text, _value("ADDRESS", "A Dask scheduler, or its file.")] = None,
     part: Annotated[Text, _value("I/N", "Cut share I (from 0); a plain rerun merges.")] = None,
 ) -> None:
-    """Cut a chip around each point into a store. Run it again to resume."""
+    """Cut a chip around each sample into a store. Run it again to resume."""
     start = time.perf_counter()
     from chipmill import api
 
     settings = {k: v for k, v in context.params.items() if k not in ("config", "dry_run")}
-    settings["scenes"] = scenes or None
+    settings |= {"scenes": scenes or None, "layer": layer or None, "label": label or None}
     if dry_run:
         _print_dry_run(*api.dry_run(config, settings))
     elif (store := api.extract(config=config, **settings)) is not None:
@@ -77,19 +96,25 @@ def run(
 
 def print_summary(store: "Store", seconds: float | None = None) -> None:
     """Print the rows by status, the time and the output's path."""
-    from chipmill.cli.stores import status_lines
+    from chipmill.cli.stores import cover_text, status_lines
     from chipmill.model.records import scene_records
 
-    tensors = store["tensors"]
-    used = sum(scene.gave_pixels for scene in scene_records(store.attributes))
-    chip = "×".join(map(str, tensors.shape[1:]))
-    typer.echo(
-        f"{counted(len(store), 'row')} of {chip} {tensors.dtype} from {counted(used, 'scene')}"
-    )
-    typer.echo("\n".join(status_lines(store)))
+    def described(name: str) -> str:
+        return f"{'×'.join(map(str, store[name].shape[1:]))} {store[name].dtype}"
+
+    lines = [counted(len(store), "row")]
+    if "tensors" in store:
+        used = sum(scene.gave_pixels for scene in scene_records(store.attributes))
+        lines[0] += f" of {described('tensors')} from {counted(used, 'scene')}"
+    lines += status_lines(store)
+    for name in store.attributes.get("cover", ()):
+        lines.append(f"{name}: {described(name)}; {cover_text(store, name)}")
     if seconds is None:
         seconds = sum(store.run.get("seconds", {}).values())
-    typer.echo(f"Time:   {duration(seconds)}\nOutput: {store.path} ({byte_size(tensors.nbytes)})")
+    size = byte_size(sum(store[name].nbytes for name in store.fields))
+    typer.echo(
+        "\n".join([*lines, f"Time:   {duration(seconds)}", f"Output: {store.path} ({size})"])
+    )
 
 
 def _print_dry_run(plan: Any, options: Any) -> None:
@@ -98,8 +123,8 @@ def _print_dry_run(plan: Any, options: Any) -> None:
     from chipmill.chips.run import disk_need
     from chipmill.store.writing import check_space, free_bytes
 
-    total, field = len(plan.samples.seq), plan.recipe.output
-    covered, lost = np.count_nonzero(plan.candidates), np.count_nonzero(np.isnan(plan.samples.x))
+    total = len(plan.samples.seq)
+    covered, lost = np.count_nonzero(plan.covered), np.count_nonzero(np.isnan(plan.samples.x))
     store, parts = disk_need(plan)
     lines = [
         f"Points:   {total:,}",
@@ -112,8 +137,16 @@ def _print_dry_run(plan: Any, options: Any) -> None:
             + "".join(f"\n    {fault}" for fault in scene.unreadable + scene.warnings)
             for scene, cover in zip(plan.scenes, plan.covers, strict=True)
         ),
-        f"Size:     {(plan.schema.rows, *field.shape)} {field.dtype}, "
-        f"{byte_size(plan.schema.rows * field.row_bytes)}",
+        *(
+            f"Layer:    {each.layer.name} lies under {counted(int(each.under.sum()), 'point')}"
+            for each in plan.layers
+        ),
+        *(
+            f"Size:     {(plan.schema.rows, *field.shape)} {field.dtype}, "
+            f"{byte_size(plan.schema.rows * field.row_bytes)} for {field.name}"
+            for field in plan.schema.fields
+        ),
+        f"Parts:    up to {byte_size(parts)}",
         f"Disk:     {byte_size(store + parts)} needed while running, {byte_size(store)} after; "
         f"{byte_size(free_bytes(options.out))} free",
     ]

@@ -67,6 +67,20 @@ def status_lines(store: "Store") -> list[str]:
     ]
 
 
+def cover_text(store: "Store", name: str) -> str:
+    """Say how much of the rows with pixels a layer fills."""
+    counts, parts = store.attributes["cover"][name], []
+    if "marked" in counts:
+        parts.append(f"shapes are in {counts['marked']:,} rows")
+    elif "whole" in counts:
+        parts.append(
+            "covers {whole:,} rows whole, {partial:,} in part, {none:,} not at all".format(**counts)
+        )
+    if "steps" in counts:
+        parts.append("{empty_steps:,} of {steps:,} steps are empty".format(**counts))
+    return "; ".join(parts)
+
+
 def _store_facts(store: "Store") -> dict[str, Any]:
     from chipmill.store.rows import code_counts
 
@@ -84,6 +98,8 @@ def _store_facts(store: "Store") -> dict[str, Any]:
             for name, spec in store.fields.items()
         },
         "status": code_counts(store, "status"),
+        "cover": saved.get("cover", {}),
+        "time": list(map(str, store["time"][:])) if "time" in store else None,
         "input_columns": store.table_columns,
         "split": split,
         "statistics": {
@@ -117,8 +133,15 @@ def _store_lines(store: "Store", facts: dict[str, Any]) -> list[str]:
         lines.append(f"  {name}: {shape} {field['dtype']}, {size}  {' '.join(channels)}".rstrip())
     lines += ["Status", *status_lines(store)]
     sections = {
+        "Cover": [f"{name}: {cover_text(store, name)}" for name in facts["cover"]],
+        "Classes": [
+            f"{name}: {', '.join(f'{n} {word}' for n, word in enumerate(words[:40]) if word)}"
+            for name, words in facts["classes"].items()
+            if name in store.attributes.get("layers", ())
+        ],
         "Your columns": [", ".join(facts["input_columns"])] if facts["input_columns"] else [],
-        "Recipe": _pairs(facts["recipe"]),
+        "Recipe": _pairs(facts["recipe"] | {"layers": None})
+        + [f"layer {_text(layer)}" for layer in facts["recipe"].get("layers", ())],
         "Split": _pairs(facts["split"] or {}),
         "Statistics": [
             name + (": stale, since the split changed; run `chipmill stats`" if e["stale"] else "")
@@ -153,6 +176,8 @@ def _row_facts(store: "Store", row: int) -> dict[str, Any]:
         )
     facts: dict[str, Any] = {"seq": row}
     for name in store.columns:
+        if name == "acquired":
+            continue
         value, words = store[name][row].item(), meanings(store, name)
         facts[name] = value if words is None else words.get(value)
     if "choice" in facts:
@@ -169,12 +194,46 @@ def _row_facts(store: "Store", row: int) -> dict[str, Any]:
             "error",
         )
         facts |= {key: getattr(scene, key) for key in shown}
+    if (picks := store.picks(row)) is not None:
+        facts["steps"] = _steps(store, picks.to_pylist())
     return facts | {"input": next(iter(store.table().slice(row, 1).to_pylist()), {})}
+
+
+def _steps(store: "Store", picks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """List each step of each timed layer, with the scenes that went into it, best first."""
+    from chipmill.model.recipe import Recipe
+
+    recipe = Recipe.from_json(store.attributes["recipe"])
+    starts = store["time"][:] if "time" in store else [None]
+    steps: dict[tuple[str, int], dict[str, Any]] = {
+        (layer.name, step): {
+            "layer": layer.name,
+            "step": step,
+            "start": None if start is None else str(start)[:10],
+            "scenes": [],
+        }
+        for layer in recipe.all_layers
+        for step, start in enumerate(starts if layer.timed else ())
+    }
+    for pick in picks:
+        if pick["used"]:
+            steps[pick["layer"], pick["step"]]["scenes"].append(pick["scene"])
+    return list(steps.values())
 
 
 def _row_lines(facts: dict[str, Any]) -> list[str]:
     theirs = _pairs(facts.pop("input"))
-    return _pairs(facts) + (["Your columns", *(f"  {line}" for line in theirs)] if theirs else [])
+    steps = [
+        f"  {each['layer']} {each['step']}"
+        + (f" (from {each['start']})" if each["start"] else "")
+        + f": {', '.join(each['scenes']) or 'empty'}"
+        for each in facts.pop("steps", ())
+    ]
+    return (
+        _pairs(facts)
+        + ["Steps", *steps] * bool(steps)
+        + (["Your columns", *(f"  {line}" for line in theirs)] if theirs else [])
+    )
 
 
 def _pairs(values: dict[str, Any]) -> list[str]:

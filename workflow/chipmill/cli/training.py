@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -72,20 +73,36 @@ def stats(
     save: Annotated[bool, typer.Option(help="Keep them in the store, for Normalize.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Measure each channel's mean, standard deviation and range."""
+    """Measure each channel's mean, standard deviation and range, and count labels' classes."""
+    from chipmill.store.reading import open_store
     from chipmill.training import statistics
 
-    names = None if fields is None else [name.strip() for name in fields.split(",")]
+    chosen = None if fields is None else [name.strip() for name in fields.split(",")]
     found = statistics.stats(
-        store, split, fields=names, scaled=scaled, count_nodata=count_nodata, save=save
+        store, split, fields=chosen, scaled=scaled, count_nodata=count_nodata, save=save
     )
     if export is not None:
         found.export(export)
-    typer.echo(json.dumps(_as_json(found), indent=2) if as_json else _as_table(found))
+    if as_json:
+        typer.echo(json.dumps(_as_json(found), indent=2))
+        return
+    names = open_store(store).attributes.get("classes", {})
+    tables = [_class_table(label, n, names.get(label, ())) for label, n in found.classes.items()]
+    typer.echo("\n\n".join([_as_table(found)] * bool(found.fields) + tables))
+
+
+def _class_table(label: str, counts: dict[int, int], names: Sequence[str]) -> str:
+    titles = [f"{value} {names[value] if 0 <= value < len(names) else ''}" for value in counts]
+    width, total = max(map(len, [label, *titles])), max(1, sum(counts.values()))
+    lines = [f"{label:<{width}}{'share':>13}{'pixels':>17}"]
+    for title, count in zip(titles, counts.values(), strict=True):
+        lines.append(f"{title:<{width}}{count / total:>13.2%}{count:>17,}")
+    return "\n".join(lines)
 
 
 def _as_json(found: Statistics) -> dict[str, Any]:
     plain = {name: getattr(found, name) for name in ("split", "fields", "channels", "scaled")}
+    plain |= {"classes": found.classes} if found.classes else {}
     plain["count"] = found.count.tolist()
     for name in _FIGURES:
         pairs = zip(getattr(found, name).tolist(), found.count, strict=True)

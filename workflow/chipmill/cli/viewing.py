@@ -1,4 +1,4 @@
-"""The commands that show data: report, preview and spectra."""
+"""The commands that show data: report, mosaic, preview and spectra."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ DecoderName = Annotated[
 
 
 def register(app: typer.Typer) -> None:
-    for command in (report, preview, spectra):
+    for command in (report, mosaic, preview, spectra):
         app.command()(command)
 
 
@@ -51,6 +51,21 @@ def report(
     _wrote(
         write_report(store, out, id_column=id_column, label=label, title=title, overwrite=overwrite)
     )
+
+
+def mosaic(
+    store: Annotated[Path, typer.Argument(help="A store of chips.")],
+    field: Annotated[str, typer.Argument(help="The field to lay out, such as a prediction.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="A .tif (cloud-optimised GeoTIFF).")],
+    trim: Annotated[
+        int, typer.Option(metavar="PIXELS", help="Leave so many off each side of a chip.")
+    ] = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Stitch a field's chips into one map."""
+    from chipmill.views import mosaic
+
+    _wrote(mosaic.mosaic(store, field, out, trim, overwrite=overwrite))
 
 
 def preview(

@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from chipmill.config.layers import LayerSettings, gathered, with_column
 from chipmill.config.model import Config
 from chipmill.errors import InputError
 from chipmill.runtime.settings import ClusterSettings, JobQueueSettings
@@ -20,11 +21,14 @@ from chipmill.text import decoded
 
 SECTIONS: dict[tuple[str, ...], type[BaseModel]] = {
     (): Config,
+    ("layers", "NAME"): LayerSettings,
     ("cluster",): ClusterSettings,
     ("cluster", "jobqueue"): JobQueueSettings,
 }
 # These are flags, so they may also stand at the top of a config.
 _CLUSTER_FLAGS = ("backend", "workers", "scheduler")
+# Without these, what is left of a job is not worth checking.
+_ESSENTIAL = ("layers", "area", "resolution", "date_column")
 _MAX_BYTES = 2**22
 # YAML takes these for letters, where they indent a line, follow a key or a dash, or end a value.
 _ODD = "\u00a0\u2007\u202f"
@@ -55,14 +59,19 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     problems: list[str] = []
     while True:
         try:
-            return Loaded(Config(**values), tuple(problems), empty)
+            config = Config(**values)
         except ValidationError as error:
             faults = error.errors()
+        else:
+            # A bad value that was left out would make others seem to lack it.
+            if contradictions := config.contradictions():
+                raise InputError(*problems or contradictions)
+            return Loaded(config, tuple(problems), empty)
         for fault in faults:
             place = tuple(str(part) for part in fault["loc"])
             in_file = path is not None and bool(place) and not _has(given, place)
             problems.append(f"{path}: " * in_file + _explain(place, fault))
-        if not all(fault["loc"] for fault in faults):
+        if not all(fault["loc"] and fault["loc"][0] not in _ESSENTIAL for fault in faults):
             raise InputError(*problems)
         for fault in faults:
             values.pop(str(fault["loc"][0]), None)
@@ -112,9 +121,12 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _normalised(values: Mapping[Any, Any], folder: Path, in_file: bool) -> dict[str, Any]:
     """Spell keys one way, put the cluster's flags in its section, and anchor paths."""
-    values = _spelled(values, ())
-    if flags := {key: values.pop(key) for key in _CLUSTER_FLAGS if key in values}:
-        values = _merged(values, {"cluster": flags})
+    flags = {str(key).lower(): key for key in values}
+    layers = [values.get(flags.get(key)) or {} for key in ("layers", "layer", "label")]
+    rest = {k: v for k, v in values.items() if str(k).lower() not in ("layers", "layer", "label")}
+    values = _spelled(rest, ())
+    if placed := {key: values.pop(key) for key in _CLUSTER_FLAGS if key in values}:
+        values = _merged(values, {"cluster": placed})
     if isinstance(values.get("scenes"), str | os.PathLike):
         values["scenes"] = [values["scenes"]]
 
@@ -126,9 +138,21 @@ def _normalised(values: Mapping[Any, Any], folder: Path, in_file: bool) -> dict[
 
     if hasattr(values.get("scenes"), "__iter__") and not isinstance(values["scenes"], dict):
         values["scenes"] = [anchored(source) for source in values["scenes"]]
+    if isinstance(named := gathered(*layers), dict):
+        # A layer's name is the user's, and is kept as it is written.
+        for name, entry in named.items():
+            entry = _spelled(entry, ("layers", "NAME"))
+            entry |= {"source": anchored(entry["source"])} if "source" in entry else {}
+            named[name] = with_column(entry)
+    if named:
+        values["layers"] = named
     cluster = values.get("cluster")
     queue = cluster.get("jobqueue") if isinstance(cluster, dict) else None
-    paths = (values, "points out cache"), (cluster, "performance_report scheduler"), (queue, "logs")
+    paths = (
+        (values, "points area out cache"),
+        (cluster, "performance_report scheduler"),
+        (queue, "logs"),
+    )
     for section, keys in paths:
         for key in keys.split():
             if isinstance(section, dict) and key in section:  # noqa: SIM102
@@ -183,9 +207,10 @@ def _has(values: Any, place: tuple[str, ...]) -> bool:
 def _explain(place: tuple[str, ...], fault: Mapping[str, Any]) -> str:
     name = ".".join(part for part in place if not part.isdigit())
     if fault["type"] == "extra_forbidden":
+        here = ("layers", "NAME") if place[0] == "layers" else place[:-1]
         known = {
             key: ".".join((*section, key))
-            for section, model in sorted(SECTIONS.items(), key=lambda item: item[0] == place[:-1])
+            for section, model in sorted(SECTIONS.items(), key=lambda item: item[0] == here)
             for key in model.model_fields
         }
         nearest = difflib.get_close_matches(place[-1].lower(), known, 1, 0)[0]

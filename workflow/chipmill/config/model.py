@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import calendar
 import re
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from chipmill.model.bands import INFRARED, RESOLUTIONS, SCL_CLASSES, band_name, spelled
-from chipmill.model.layer import Layer, Scale
+from chipmill.config import times
+from chipmill.config.layers import LayerSettings
+from chipmill.model.bands import INFRARED, RESOLUTIONS, SCL_CLASSES, SCL_CLOUD, band_name, spelled
+from chipmill.model.layer import Composite, Layer, Resampling, Scale
 from chipmill.model.recipe import MAX_SIZE, Recipe
 from chipmill.model.scene import Decoder
+from chipmill.model.steps import MAX_STEPS, Steps
 from chipmill.runtime.settings import ClusterSettings
 
 _Factor = Annotated[float, Field(ge=0.001, le=1000)]
@@ -25,7 +27,13 @@ class Config(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
-    points: Path | None = Field(None, description="The table of points.")
+    points: Path | None = Field(None, description="The table of points, lines or polygons.")
+    area: Path | None = Field(
+        None, description="Polygons, or a raster, to cover with chips in place of `points`."
+    )
+    stride: int | None = Field(
+        None, ge=1, le=10**6, description="Pixels from one chip of an area to the next, or `size`."
+    )
     scenes: tuple[str, ...] = Field(
         (), description="Folders, files, globs or STAC URLs. A tile column can stand in for them."
     )
@@ -42,7 +50,19 @@ class Config(BaseModel):
         ("nir", "red", "green", "blue"),
         description="The bands in order, by colour or number. The default is B08, B04, B03, B02.",
     )
-    scale: Scale = Field("percentile", description="How raw values become stored ones.")
+    resolution: float | None = Field(
+        None, ge=0.001, le=10**5, description="Warp to square pixels of so many metres."
+    )
+    chip_crs: str | None = Field(
+        None, description="With `resolution`: the chips' CRS, if not each sample's UTM zone."
+    )
+    resampling: Resampling = Field("nearest", description="For coarser or warped bands.")
+    layers: dict[str, LayerSettings] = Field(
+        {}, description="Further fields by name, each a source or the keys below."
+    )
+    scale: Scale = Field(
+        "percentile", description="How raw values become stored ones; in a series, reflectance."
+    )
     percentile: float = Field(
         99.5, ge=0, le=100, description="The percentile of the masked pixels."
     )
@@ -70,7 +90,7 @@ class Config(BaseModel):
         le=1e9,
         description="The raw value of a reflectance of 1, in place of what the scenes state.",
     )
-    dtype: Literal["float32", "float16", "uint8"] | None = Field(
+    dtype: Literal["float32", "float16", "uint8", "int16"] | None = Field(
         None, description="The stored type; float32 by default, and the files' own for `raw`."
     )
     compat: Literal["notebook"] | None = Field(
@@ -78,6 +98,18 @@ class Config(BaseModel):
     )
     dates: tuple[date | None, date | None] | None = Field(
         None, description="Keep scenes taken FROM/TO, both included, as in 2023-06-01/2023-08."
+    )
+    date_column: str | None = Field(None, description="The column of each row's own date.")
+    date_format: str | None = Field(None, description="How its cells are written, as %d/%m/%Y.")
+    before: str | None = Field(None, description="How long ahead of its date a row's range starts.")
+    after: str | None = Field(None, description="How long past its date it ends; 0d leaves it out.")
+    every: str | None = Field(None, description="Cut the range into steps, such as 10d, 1M or 1Y.")
+    composite: Composite = Field("best", description="How a step's scenes become one picture.")
+    max_cloud: float | None = Field(
+        None, description="Drop a scene for a row if more than this share of the chip is cloud."
+    )
+    cloud_classes: tuple[int, ...] = Field(
+        SCL_CLOUD, description="The SCL classes that count as cloud, or none."
     )
     allow_mixed_pixel_sizes: bool = Field(
         False, description="Accept scenes whose pixel sizes differ."
@@ -97,7 +129,11 @@ class Config(BaseModel):
     )
     cluster: ClusterSettings = Field(ClusterSettings(), description="Where the work runs.")
 
-    @field_validator("size", "percentile", "factor", "offset", "quantification", mode="before")
+    @field_validator(
+        *("size", "percentile", "factor", "offset", "quantification"),
+        *("stride", "resolution", "max_cloud"),
+        mode="before",
+    )
     @classmethod
     def _is_no_boolean(cls, value: Any) -> Any:
         if isinstance(value, bool):
@@ -111,11 +147,12 @@ class Config(BaseModel):
             raise ValueError(f"a chip's side must be from 1 to the limit of {MAX_SIZE:,} pixels")
         return size
 
-    @field_validator("bands", "mask_classes", mode="before")
+    @field_validator("bands", "mask_classes", "cloud_classes", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
         if isinstance(value, str | int):
-            return [item for item in re.split(r"[\s,]+", str(value)) if item]
+            items = [item for item in re.split(r"[\s,]+", str(value)) if item]
+            return [] if str(value).strip().lower() == "none" else items
         return value
 
     @field_validator("bands")
@@ -138,6 +175,34 @@ class Config(BaseModel):
             raise ValueError("give SCL classes from 0 to 11, such as 4,5")
         return tuple(sorted(set(classes)))
 
+    @field_validator("cloud_classes")
+    @classmethod
+    def _known_clouds(cls, classes: tuple[int, ...]) -> tuple[int, ...]:
+        if not set(classes) <= set(SCL_CLASSES):
+            raise ValueError("give SCL classes from 0 to 11, such as 3,8,9,10, or none")
+        return tuple(sorted(set(classes)))
+
+    @field_validator("max_cloud")
+    @classmethod
+    def _is_a_share(cls, share: float | None) -> float | None:
+        if share is not None and not 0 <= share <= 1:
+            raise ValueError("give a share of the chip from 0 to 1, such as 0.2 for 20%")
+        return share
+
+    @field_validator("every")
+    @classmethod
+    def _is_a_step(cls, value: str) -> str:
+        if (step := times.length(value)).startswith("0"):
+            raise ValueError("a step lasts at least a day")
+        return step
+
+    @field_validator("before", "after")
+    @classmethod
+    def _is_in_days(cls, value: str) -> str:
+        if not (days := times.length(value)).endswith("d"):
+            raise ValueError("give days or weeks, such as 90d, since months differ in length")
+        return days
+
     @field_validator("offset", mode="wrap")
     @classmethod
     def _is_an_offset(cls, value: Any, parse: Any) -> Any:
@@ -149,7 +214,7 @@ class Config(BaseModel):
             raise ValueError("give auto, or a whole number of raw units such as -1000")
         return offset
 
-    @field_validator("crs", mode="before")
+    @field_validator("crs", "chip_crs", mode="before")
     @classmethod
     def _crs_as_text(cls, value: Any) -> Any:
         return value.to_wkt() if hasattr(value, "to_wkt") else value
@@ -162,7 +227,7 @@ class Config(BaseModel):
         ends = list(value) if isinstance(value, list | tuple) else str(value).split("/")
         if len(ends) not in (1, 2):
             raise ValueError("write FROM/TO, as in 2023-06-01/2023-08-31")
-        first, last = _day(ends[0], last=False), _day(ends[-1], last=True)
+        first, last = times.day(ends[0], last=False), times.day(ends[-1], last=True)
         if first and last and first > last:
             raise ValueError("FROM is after TO")
         return first, last
@@ -178,52 +243,138 @@ class Config(BaseModel):
             raise ValueError("write I/N with I from 0 to N - 1, as in 0/8")
         return match.groups()
 
-    @model_validator(mode="after")
-    def _agrees_with_itself(self) -> Self:
-        if self.dtype == "uint8" and self.scale in ("raw", "reflectance"):
-            raise ValueError("--dtype uint8 needs thresholds: use --scale percentile or fixed")
-        if self.scale == "raw" and (self.dtype or self.clip):
-            raise ValueError("--scale raw stores values unchanged: leave out --dtype and --clip")
-        if self.compat and self.offset not in ("auto", 0):
-            raise ValueError("--compat notebook adds no offset: leave out --offset")
-        return self
+    def contradictions(self) -> list[str]:
+        """Name the settings that do not go together, each with its remedy."""
+        given, scale, steps = self.model_fields_set, self._scale, self.steps
+        ranged = bool(self.before or self.after)
+        closed = steps.by_row or all(steps.dates)
+        in_months = (self.every or "").endswith("M")
+        rules = {
+            "--dtype uint8 needs thresholds: use --scale percentile or fixed": (
+                self.dtype == "uint8" and scale in ("raw", "reflectance")
+            ),
+            "--dtype int16 stores reflectance × 10,000: leave out --scale": (
+                self.dtype == "int16" and scale in ("percentile", "fixed")
+            ),
+            "--scale raw stores values unchanged: leave out --dtype and --clip": (
+                scale == "raw" and (self.dtype or self.clip)
+            ),
+            "--compat notebook adds no offset: leave out --offset": (
+                self.compat and self.offset not in ("auto", 0)
+            ),
+            "--compat notebook copies one scene's own pixels around a point: leave it out, or "
+            "leave out --area, --resolution, --resampling and the options of time": self.compat
+            and (self.timed or self.area or self.resolution or self.resampling != "nearest"),
+            "--area stands in for --points: give one of them": self.area and self.points,
+            "--area has no columns: leave out --x, --y, --tile-column and --date-column": (
+                self.area and (self.x or self.y or self.tile_column or self.date_column)
+            ),
+            "--stride spaces the chips of an --area: give one, or leave it out": (
+                self.stride and not self.area
+            ),
+            "--chip-crs needs --resolution, the pixels' size in metres": (
+                self.chip_crs and not self.resolution
+            ),
+            "--dates and --date-column both give the range: keep one": (
+                self.dates and self.date_column
+            ),
+            "--before, --after and --date-format need --date-column, the rows' own dates": (
+                (ranged or self.date_format) and not self.date_column
+            ),
+            "--date-column needs a range of a day or more, such as --before 90d --after 30d": (
+                self.date_column and not (steps.before or steps.after)
+            ),
+            "--every needs a range with both ends: give --dates FROM/TO, or --date-column": (
+                self.every and not closed
+            ),
+            "With --date-column, --every is in days, such as 30d": self.date_column and in_months,
+            "--thresholds scene would erase the seasons of a series or a composite: leave it out": (
+                self._blends and "thresholds" in given and self.thresholds == "scene"
+            ),
+        }
+        found = [f"{text}." for text, broken in rules.items() if broken]
+        if not found and len(steps) > MAX_STEPS:
+            found.append(
+                f"--every {self.every} makes {len(steps):,} steps, and the limit is "
+                f"{MAX_STEPS:,}. Take longer steps, or a shorter range."
+            )
+        return found
+
+    def idle_settings(self, *, has_scenes: bool) -> list[str]:
+        """Name the settings that would do nothing, since they describe what the run lacks."""
+        if has_scenes or not self.layers:
+            return []
+        of_scenes = ("bands", "scale", "dtype", "resampling", "composite", "max_cloud")
+        given = [name for name in of_scenes if name in self.model_fields_set]
+        found = [
+            f"--{name.replace('_', '-')} is for --scenes. A layer's own settings go under "
+            "`layers:` in a config."
+            for name in given
+        ]
+        if (self.every or self.date_column) and not any(x.timed for x in self.layers.values()):
+            found.append("No layer takes the steps of time. Set `timed: true` on one in a config.")
+        return found
+
+    @property
+    def timed(self) -> bool:
+        """Whether any option of time is used, other than --dates."""
+        clouds = self.max_cloud is not None or self.cloud_classes != SCL_CLOUD
+        named = self.model_fields_set & {"composite", "cloud_classes"}
+        return bool(self._blends or self.date_column or clouds or named)
+
+    @property
+    def _blends(self) -> bool:
+        return bool(self.every) or self.composite != "best"
+
+    @property
+    def _scale(self) -> Scale:
+        by_default = "scale" not in self.model_fields_set
+        return (
+            "reflectance" if by_default and (self._blends or self.dtype == "int16") else self.scale
+        )
+
+    @property
+    def steps(self) -> Steps:
+        first, last = (day.isoformat() if day else None for day in self.dates or (None, None))
+        if not self.date_column:
+            return Steps(dates=(first, last), every=self.every)
+        before, after = (int((days or "0d")[:-1]) for days in (self.before, self.after))
+        return Steps(before=before, after=after, every=self.every)
 
     def recipe(self, bands: tuple[str, ...]) -> Recipe:
-        """`bands` are those of this config, under Sentinel-2's numbers."""
+        """`bands` are those of this config, under Sentinel-2's numbers, or none without scenes."""
         factors = {b: 1.0 if b in INFRARED else self.factor for b in bands} | self.band_factors
         fixed = {b: 6500.0 if b in INFRARED else 4500.0 for b in bands} | self.fixed_thresholds
-        first, last = (day.isoformat() if day else None for day in self.dates or (None, None))
         layer = Layer(
             bands=bands,
-            scale=self.scale,
+            scale=self._scale,
             percentile=self.percentile,
             factor={band: factors[band] for band in bands},
             fixed_thresholds={band: fixed[band] for band in bands},
             clip=self.clip,
             mask_classes=self.mask_classes,
-            thresholds=self.thresholds,
+            thresholds="global" if self._blends else self.thresholds,
             offset=None if self.offset == "auto" else self.offset,
             quantification=self.quantification,
             dtype="uint16" if self.scale == "raw" else self.dtype or "float32",
             compat=self.compat,
-            dates=(first, last),
+            resampling=self.resampling,
+            timed=self.timed,
+            composite=self.composite,
+            max_cloud=self.max_cloud,
+            cloud_classes=self.cloud_classes,
         )
-        return Recipe(size=self.size, layer=layer)
+        return Recipe(
+            size=self.size,
+            resolution=self.resolution,
+            chip_crs=self.chip_crs,
+            stride=(self.stride or self.size) if self.area else None,
+            steps=self.steps,
+            layer=layer if bands else Layer(),
+        )
 
 
 def _band(text: str) -> str:
     if (name := band_name(text)) is None:
         raise ValueError(f"{text} is not a band. The bands are {', '.join(RESOLUTIONS)}")
     return name
-
-
-def _day(value: Any, *, last: bool) -> date | None:
-    """Read a day, or the first or last day of a month or a year. `..` is an open end."""
-    text = value.isoformat()[:10] if isinstance(value, date) else str(value or "").strip()
-    if text in ("", ".."):
-        return None
-    match = re.fullmatch(r"(\d{4})(?:-?(\d\d)(?:-?(\d\d))?)?", text)
-    if not match:
-        raise ValueError("write dates as YYYY-MM-DD, as in 2023-06-01/2023-08-31")
-    year, month = int(match[1]), int(match[2] or (12 if last else 1))
-    return date(year, month, int(match[3] or (calendar.monthrange(year, month)[1] if last else 1)))

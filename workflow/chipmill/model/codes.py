@@ -18,6 +18,17 @@ def held_type(*dtypes: str) -> str:
     return np.dtype(f"{common.kind}{max(2, common.itemsize)}").name
 
 
+def roomy_type(dtype: str) -> str:
+    """Return a type that holds every value of this one, 0 included, and still has one to spare."""
+    kind = np.dtype(dtype)
+    return kind.name if kind.kind == "f" else f"int{min(64, 16 * kind.itemsize)}"
+
+
+def blank_of(dtype: str) -> float:
+    """Return the value that marks no data where 0 cannot: NaN, or the type's largest."""
+    return np.nan if np.dtype(dtype).kind == "f" else int(np.iinfo(dtype).max)
+
+
 def code_type(held: str) -> str:
     return f"uint{8 * np.dtype(held).itemsize}"
 

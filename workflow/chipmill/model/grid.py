@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -79,6 +79,16 @@ class Grid:
         top, left = row * shape[0], col * shape[1]
         height, width = min(shape[0], self.height - top), min(shape[1], self.width - left)
         return Window(row=top, col=left, height=height, width=width)
+
+    def widened(self, down: int, across: int) -> Grid:
+        """Return the grid with so many more pixels on each side."""
+        return replace(
+            self,
+            west=self.west - across * self.pixel_width,
+            north=self.north + down * self.pixel_height,
+            width=self.width + 2 * across,
+            height=self.height + 2 * down,
+        )
 
     def contains(self, x: Floats, y: Floats) -> Bools:
         """Tell which points lie in a pixel; the west and north edges belong to the grid."""

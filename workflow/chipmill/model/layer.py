@@ -5,7 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from chipmill.model.bands import SCL_CLOUD
+
 Scale = Literal["percentile", "fixed", "reflectance", "raw"]
+Composite = Literal["best", "fill", "median", "medoid"]
+Resampling = Literal["nearest", "bilinear"]
+
+TENSORS, OBSERVATIONS, FOOTPRINT = "tensors", "observations", "footprint"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,7 +22,7 @@ class Layer:
     not record it is taken to have that value.
     """
 
-    name: str = "tensors"
+    name: str = TENSORS
     bands: tuple[str, ...] = ()
     scale: Scale = "percentile"
     percentile: float = 99.5
@@ -29,7 +35,14 @@ class Layer:
     quantification: float | None = None  # likewise
     dtype: str = "float32"
     compat: Literal["notebook"] | None = None
-    dates: tuple[str | None, str | None] = (None, None)  # ISO dates, both included
+    resampling: Resampling = "nearest"
+    timed: bool = False  # it chooses among dates, step by step
+    composite: Composite = "best"
+    max_cloud: float | None = None
+    cloud_classes: tuple[int, ...] = SCL_CLOUD
+    label: bool = False
+    column: str | None = None  # of a vector file, to burn
+    nodata: float | None = 0  # None stands for NaN
 
     @property
     def needs_histogram(self) -> bool:
@@ -38,3 +51,8 @@ class Layer:
     @property
     def pools_thresholds(self) -> bool:
         return self.needs_histogram and self.thresholds == "global"
+
+    @property
+    def blank(self) -> float:
+        """What is stored where there is no data."""
+        return float("nan") if self.nodata is None else self.nodata

@@ -2,48 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 
 import numpy as np
 
-from chipmill.model.arrays import Array, Ints
+from chipmill.model.arrays import Array, Bools, Ints
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Picks:
-    """A table with a line for each chip to cut, in order of scene.
+    """One layer's table, in order of row, step and rank.
 
-    It says that, of the scenes for row `seq` in one time `step` of a `layer`, `scene` is the one of
-    this `rank`. Scenes go by their place in the plan.
+    A line says that `scene` is the next best for row `seq` in one `step` of time. Scenes go by
+    their place in the plan.
     """
 
     seq: Ints
-    layer: Ints
     step: Ints
-    rank: Ints
     scene: Ints
-    reason: Ints  # the `Choice` that put it ahead of the next
+    wanted: Bools  # False if the better scenes leave it nothing to add, so that it is not cut
 
     @classmethod
-    def firsts(cls, seqs: Sequence[Ints], reasons: Sequence[Ints]) -> Picks:
-        """Take, for each scene, the rows whose first choice it is, in one layer without steps."""
-        seq = np.concatenate(seqs)
-        scene = np.repeat(np.arange(len(seqs), dtype=np.int32), [len(some) for some in seqs])
-        zeros = np.broadcast_to(np.uint16(0), len(seq))
-        reason = np.concatenate(reasons)
-        return cls(seq=seq, layer=zeros, step=zeros, rank=zeros, scene=scene, reason=reason)
+    def single(cls, scene_of: Ints) -> Picks:
+        """Take one scene, or -1, for each SEQ."""
+        seq = np.flatnonzero(scene_of >= 0).astype(np.int32)
+        step, wanted = np.zeros(len(seq), np.int16), np.ones(len(seq), bool)
+        return cls(seq=seq, step=step, scene=scene_of[seq], wanted=wanted)
 
-    def by_scene(self) -> Iterator[tuple[int, Ints]]:
-        """Yield each scene that is picked, with its rows."""
-        edges = np.flatnonzero(np.diff(self.scene, prepend=-1, append=-1)).tolist()
-        for start, stop in pairwise(edges):
-            yield int(self.scene[start]), self.seq[start:stop]
+    def __len__(self) -> int:
+        return len(self.seq)
 
-    def of_rows(self, column: Array, rows: int, unpicked: int) -> Array:
-        """Return, for each of a store's rows, its first pick's value in a column."""
-        values = np.full(rows, unpicked, column.dtype)
-        first = (self.layer | self.step | self.rank) == 0
-        values[self.seq[first]] = column[first]
-        return values
+    def __getitem__(self, lines: Ints | Bools | slice) -> Picks:
+        return Picks(**{each.name: getattr(self, each.name)[lines] for each in fields(self)})
+
+    @property
+    def is_first(self) -> Bools:
+        """Which lines are the first-ranked of their row and step."""
+        first = np.ones(len(self), bool)
+        first[1:] = (self.seq[1:] != self.seq[:-1]) | (self.step[1:] != self.step[:-1])
+        return first
+
+    def beside(self, marked: Bools) -> Bools:
+        """Mark every line that shares its row and step with a marked one."""
+        cells = np.cumsum(self.is_first) - 1
+        return np.isin(cells, cells[marked])
+
+    def by_scene(self, among: Bools) -> Iterator[tuple[int, Ints]]:
+        """Yield each scene that has some of these lines, with their places."""
+        lines = np.flatnonzero(among).astype(np.int32)
+        for number, places in grouped(self.scene[lines]):
+            yield number, lines[places]
+
+
+def grouped(numbers: Array) -> Iterator[tuple[int, Ints]]:
+    """Yield each distinct whole number, with the places that hold it, both ascending."""
+    if not len(numbers):
+        return
+    # NumPy sorts 16 bits in linear time.
+    small = -(2**15) <= numbers.min() <= numbers.max() < 2**15
+    order = np.argsort(numbers.astype(np.int16) if small else numbers, kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+        yield int(numbers[places[0]]), places

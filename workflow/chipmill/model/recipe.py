@@ -6,55 +6,92 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-import numpy as np
-
 from chipmill.model.arrays import Floats, Ints
 from chipmill.model.grid import Grid
-from chipmill.model.layer import Layer
+from chipmill.model.layer import OBSERVATIONS, TENSORS, Layer
 from chipmill.model.schema import Field
+from chipmill.model.steps import Steps
 
 MAX_SIZE = 2048
+
+# What tells a further layer from another. `tensors` has all the settings but the last four.
+_OF_LAYERS = "bands dtype resampling timed composite name label column nodata".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Recipe:
-    """The frames' size, and the layer that fills them."""
+    """How frames are laid, the steps of time, and the layers that fill them."""
 
     size: int = 16
-    layer: Layer = field(default_factory=Layer)
+    resolution: float | None = None  # None takes the pixels of the imagery
+    chip_crs: str | None = None
+    stride: int | None = None  # over an area
+    steps: Steps = field(default_factory=Steps)
+    layer: Layer = field(default_factory=Layer)  # `tensors`, which is absent if it has no bands
+    layers: tuple[Layer, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         """Return it as a store records it, with the settings of `tensors` at the top."""
-        settings = asdict(self.layer)
-        del settings["name"]
-        return {"size": self.size, **settings}
+        saved = asdict(self)
+        own = {
+            key: value for key, value in saved.pop("layer").items() if key not in _OF_LAYERS[-4:]
+        }
+        steps = saved.pop("steps")
+        layers = [{key: each[key] for key in _OF_LAYERS} for each in saved.pop("layers")]
+        return {"size": self.size, **own, **steps, **saved, "layers": layers}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Recipe:
-        known = {each.name: saved[each.name] for each in fields(Layer) if each.name in saved}
-        settings: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in known.items()
-        }
-        return cls(size=saved.get("size", cls().size), layer=Layer(**settings))
-
-    @property
-    def output(self) -> Field:
-        layer = self.layer
-        shape = (self.size, self.size, len(layer.bands))
-        return Field(
-            name=layer.name, dtype=layer.dtype, shape=shape, channels=layer.bands, nodata=0
+        layers = (Layer(**_known(Layer, each), scale="raw") for each in saved.get("layers", ()))
+        own: dict[str, Any] = _known(cls, saved) | {"layers": tuple(layers)}
+        return cls(
+            **own,
+            steps=Steps(**_known(Steps, saved)),
+            layer=Layer(**_known(Layer, saved)),
         )
 
-    def raw_chip_bytes(self, held: str) -> int:
-        return self.size**2 * len(self.layer.bands) * np.dtype(held).itemsize
+    @property
+    def all_layers(self) -> tuple[Layer, ...]:
+        return (self.layer, *self.layers) if self.layer.bands else self.layers
+
+    @property
+    def outputs(self) -> tuple[Field, ...]:
+        found = [self.output(layer) for layer in self.all_layers]
+        if self.layer.timed:
+            shape, axes = found[0].shape[:-1], found[0].axes[:-1]
+            found.append(
+                Field(name=OBSERVATIONS, dtype="uint8", shape=shape, axes=axes, role="map")
+            )
+        return tuple(found)
+
+    def steps_of(self, layer: Layer) -> int:
+        return len(self.steps) if layer.timed else 1
+
+    def output(self, layer: Layer) -> Field:
+        time = {"time": len(self.steps)} if layer.timed and self.steps.every else {}
+        band = "band" if layer.name == TENSORS else f"{layer.name}_band"
+        axes = time | {"y": self.size, "x": self.size, band: len(layer.bands)}
+        return Field(
+            name=layer.name,
+            dtype=layer.dtype,
+            shape=tuple(axes.values()),
+            axes=tuple(axes),
+            role="mask" if layer.label else "image",
+            channels=layer.bands,
+            nodata=layer.nodata,
+        )
 
     def origins(self, grid: Grid, x: Floats, y: Floats) -> tuple[Ints, Ints]:
         rule = grid.notebook_origins if self.layer.compat else grid.chip_origins
         return rule(x, y, self.size)
 
 
+def _known(kind: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
+    found = {each.name: saved[each.name] for each in fields(kind) if each.name in saved}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in found.items()}
+
+
 def tensors_layer(attributes: Mapping[str, Any]) -> Layer | None:
-    """Read the layer from a store's root attributes. An imported store has none."""
+    """Read the layer from a store's root attributes. An import, or layers alone, have none."""
     saved = attributes["recipe"]
-    return Recipe.from_json(saved).layer if "scale" in saved else None
+    return Recipe.from_json(saved).layer if "scale" in saved and saved["bands"] else None

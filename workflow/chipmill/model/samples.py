@@ -1,4 +1,4 @@
-"""A table of points, read and checked."""
+"""The places to cut chips at: a table's points or shapes, or an area's grid."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from chipmill.model.arrays import Floats, Ints
+from chipmill.model.arrays import Array, Floats, Ints
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -31,6 +31,8 @@ class Samples:
     tile: Ints | None  # an index into `tile_names`, or -1 for an empty cell
     tile_names: tuple[str, ...] = ()
     columns: pa.Table  # all of the user's columns, as typed
+    shapes: Array | None = None  # shapely's, in `crs`, if some are lines or polygons
+    days: Array | None = None  # datetime64[D], NaT where there is none; from a date column
     problems: tuple[str, ...] = ()  # bad input that still let the table be read
 
     @property

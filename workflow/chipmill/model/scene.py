@@ -29,6 +29,7 @@ class File:
     location: str = field(repr=False)
     member: str | None = None
     checksum: Checksum | None = None
+    any_kind: bool = False  # whether GDAL may open it with any of its drivers
 
     @property
     def remote(self) -> bool:
@@ -63,6 +64,7 @@ class Raster:
     flags: tuple[tuple[int, int], ...] = ()
     nbytes: int
     stamp: str  # differs whenever the file's bytes may have changed
+    beside: str = ""  # likewise, for other files that it draws on
     pieces: tuple[Raster, ...] = ()
 
     @property

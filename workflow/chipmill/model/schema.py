@@ -11,7 +11,8 @@ import numpy as np
 
 MAX_ROWS = 250_000_000
 
-Role = Literal["image", "mask", "data"]
+# A map has a value for each pixel, but is neither a picture to scale nor a label.
+Role = Literal["image", "mask", "map", "data"]
 
 
 class Status(IntEnum):
@@ -22,6 +23,8 @@ class Status(IntEnum):
     NO_COORDINATES = 4
     READ_ERROR = 5
     UNUSED = 6
+    NO_DATE = 7
+    CLOUDY = 8
 
 
 class Choice(IntEnum):
@@ -45,7 +48,7 @@ class Split(IntEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Field:
-    """One named array with an entry for every row. Images and masks are (y, x, channel).
+    """One named array with an entry for every row. Images and masks are ([time,] y, x, channel).
 
     A None in `shape` is an axis whose length varies by row.
     """
@@ -60,6 +63,24 @@ class Field:
     white_level: float | None = None
     # A pixel whose every channel has this value holds no data.
     nodata: float | None = None
+    # The names of the axes after `seq`. A field without them has names of its own.
+    axes: tuple[str, ...] = ()
+
+    @property
+    def steps(self) -> int:
+        """The length of the time axis, or 0 if there is none."""
+        return self.fixed_shape[0] if self.axes[:1] == ("time",) else 0
+
+    @property
+    def picture(self) -> tuple[int | None, ...]:
+        """The shape at one step of time."""
+        return self.shape[1:] if self.steps else self.shape
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether each row and step is (y, x) or (y, x, channel), with the same channels."""
+        shape = self.picture
+        return self.role != "data" and len(shape) in (2, 3) and None not in shape[2:]
 
     @property
     def ragged(self) -> bool:

@@ -102,7 +102,10 @@ def read_together(requests: Sequence[Request]) -> Generator[list[Array], None, N
 
 
 def _read_across_files(request: Request) -> list[Array]:
-    """Files are opened for each block, since an export may have more than a process may hold."""
+    """Files are opened for each block, since there may be more than a process may hold.
+
+    Where they overlap, the first with data counts.
+    """
     raster, window = request.reader.raster, request.window
     bands = np.zeros((len(request.indexes), window.height, window.width), code_type(raster.held))
     for piece in raster.pieces:
@@ -112,11 +115,27 @@ def _read_across_files(request: Request) -> list[Array]:
         width = min(window.col + window.width, col + piece.grid.width) - left
         if height > 0 and width > 0:
             own = Window(row=top - row, col=left - col, height=height, width=width)
-            wanted = request.wanted if (height, width) == (window.height, window.width) else None
+            wanted = _wanted_in(own, top - window.row, left - window.col, request.wanted)
+            if wanted is not None and not wanted.any():
+                continue
             with BlockReader(replace(piece, held=raster.held), request.reader.decoder) as reader:
                 (found,) = read_together([Request(reader, own, request.indexes, wanted)])
-            bands[:, top - window.row :, left - window.col :][:, :height, :width] = found
+            place = bands[:, top - window.row :, left - window.col :][:, :height, :width]
+            np.copyto(place, np.array(found), where=place == 0)
     return list(bands)
+
+
+def _wanted_in(part: Window, top: int, left: int, wanted: Bools | None) -> Bools | None:
+    """Carry a window's wanted cells over to a part of it, which starts at this pixel."""
+    if wanted is None:
+        return None
+    for axis, (start, count) in enumerate(zip((top, left), part.cells, strict=True)):
+        firsts = start + CELL * np.arange(count)
+        ends = (
+            wanted.take(each // CELL, axis, mode="clip") for each in (firsts, firsts + CELL - 1)
+        )
+        wanted = np.logical_or(*ends)
+    return wanted
 
 
 def _decode(tiles: list[Tile]) -> Generator[Array, None, None]:
@@ -159,7 +178,7 @@ class BlockReader:
                 from chipmill.rasters.jp2.reader import Jp2Reader
 
                 self._jp2 = Jp2Reader(self._source, raster, self.decoder)
-            else:
+            elif raster.driver == "GTiff":
                 with suppress(Unsupported):
                     self._pieces = tiff.index_pieces(self._source, raster)
             self._open = stack.pop_all()

@@ -20,7 +20,8 @@ from chipmill.rasters.files import Bytes, damaged, local_size
 from chipmill.rasters.jp2 import header as jp2
 from chipmill.rasters.ranges import Damaged, Unsupported
 
-# Other drivers, such as VRT, can point at any file or host whatever the file's suffix says.
+# Other drivers, such as VRT, can point at any file or host whatever the file's suffix says. Only a
+# local file that the user gives as a layer is `any_kind`.
 _DRIVERS = ["GTiff", "JP2OpenJPEG"]
 _GDAL_OPTIONS = {
     # With more threads, a truncated JP2 reads as zeros and raises nothing.
@@ -129,13 +130,18 @@ def open_path(file: File, path: str) -> Iterator[Any]:
         with (
             # Any other session would search for cloud credentials on its own.
             rasterio.Env(session=DummySession(), **_GDAL_OPTIONS),
-            DatasetReader(path, driver=_DRIVERS, sharing=False) as dataset,
+            DatasetReader(
+                path, driver=None if file.any_kind else _DRIVERS, sharing=False
+            ) as dataset,
         ):
             yield dataset
     except Exception as error:
         if not is_gdals(error):
             raise
-        raise damaged(file, _first_cause(error).replace(f"{path}: ", "")) from error
+        cause = _first_cause(error).replace(f"{path}: ", "")
+        if "not recognized as" in cause:
+            cause = f"it is not {'a raster' if file.any_kind else 'a GeoTIFF or JP2 file'}"
+        raise damaged(file, cause) from error
 
 
 def _local_path(file: File) -> str:
@@ -152,5 +158,4 @@ def _first_cause(error: BaseException) -> str:
     """Return GDAL's first complaint, which says more than rasterio's "Read failed"."""
     while error.__cause__ is not None:
         error = error.__cause__
-    text = " ".join(str(error).split())
-    return "it is not a GeoTIFF or JP2 file" if "not recognized as" in text else text
+    return " ".join(str(error).split())

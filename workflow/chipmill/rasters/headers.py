@@ -35,26 +35,34 @@ def raster_of(dataset: Any, file: File, index: int, grid: Grid, nbytes: int, sta
 def _nodata(value: float | None, dtype: str) -> float | None:
     if value is None:
         return None
-    if float(value).is_integer():
+    if float(value).is_integer() and abs(value) < 2**128:
         return int(value)
     return None if "float" not in dtype else math.inf if math.isnan(value) else value
 
 
-def grid_of(dataset: Any) -> Grid:
-    """Raises `InputError`, without the file's name, unless it has a CRS and is north-up."""
-    width, turn_x, _, turn_y, height, _ = terms = tuple(dataset.transform)[:6]
-    if dataset.transform.is_identity or not all(map(math.isfinite, terms)):
+def require_place(dataset: Any) -> None:
+    """Raises `InputError`, without the file's name, unless it has a CRS and a georeference."""
+    transform = dataset.transform
+    if transform.is_identity and (dataset.gcps[0] or dataset.rpcs):
+        raise InputError("it is placed by control points alone. Rectify it first, with gdalwarp.")
+    if transform.is_identity or transform.is_degenerate or not all(map(math.isfinite, transform)):
         raise InputError(
             "it has no georeference. Keep any .aux.xml or world file beside it, or export it "
             "again with one."
         )
     if not dataset.crs:
         raise InputError("it has no CRS. Assign one, for example with `rio edit-info --crs`.")
+
+
+def grid_of(dataset: Any) -> Grid:
+    """Like `require_place`, for a raster that must also be north-up."""
+    require_place(dataset)
+    width, turn_x, _, turn_y, height, _ = tuple(dataset.transform)[:6]
     if max(dataset.width, dataset.height) > MAX_SIDE:
         raise InputError(f"it is past the limit of {MAX_SIDE:,} pixels a side. Cut it into tiles.")
     # Rounding noise that moves no pixel by a millionth of its size is no rotation.
     drift = max(abs(turn_x) * dataset.height, abs(turn_y) * dataset.width)
-    remedy = "Chips are never warped, so make it north-up first, for example with `rio warp`."
+    remedy = "Make it north-up, for example with `rio warp`, or cut it with --layer NAME=PATH."
     if drift > 1e-6 * abs(width):
         raise InputError(f"its grid is rotated. {remedy}")
     if width <= 0 or height >= 0:

@@ -34,6 +34,6 @@ def _valid(raster: Raster, pixels: Array, mask: Array | None) -> Bools:
     valid &= np.isfinite(pixels)
     if nodata is not None and math.isfinite(nodata):
         # GDAL forgives the last digits, since the tag is decimal text.
-        slack = 4 * abs(nodata) * float(np.finfo(np.float32).eps)
+        slack = abs(nodata) * (4 * float(np.finfo(np.float32).eps))
         valid &= (pixels < np.float64(nodata - slack)) | (pixels > np.float64(nodata + slack))
     return valid

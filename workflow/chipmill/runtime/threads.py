@@ -12,16 +12,16 @@ from chipmill.runtime import worker
 T = TypeVar("T")
 R = TypeVar("R")
 
-_AHEAD = 4  # items for each thread
 
-
-def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """Map in order, taking items only a little ahead. If a call fails, no more begin.
+def in_threads(
+    function: Callable[[T], R], items: Iterable[T], ahead: int = 4
+) -> Generator[R, None, None]:
+    """Map in order, with so many items `ahead` for each thread. If a call fails, no more begin.
 
     Inside a call, another `in_threads` has one thread, unless the call is the only one.
     """
     threads = worker.threads()
-    if isinstance(items, Sized) and (threads == 1 or len(items) == 1):
+    if isinstance(items, Sized) and (threads == 1 or len(items) <= 1):
         yield from map(function, items)
         return
 
@@ -34,7 +34,7 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, N
     try:
         for item in items:
             pending.append(pool.submit(call, item))
-            if len(pending) > _AHEAD * threads:
+            if len(pending) > ahead * threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -20,6 +20,7 @@ from chipmill.model.arrow import to_numpy
 from chipmill.model.samples import Samples
 from chipmill.samples import positions
 from chipmill.samples.columns import TILE_COLUMN, is_point_header, named_column
+from chipmill.samples.dates import read_days
 from chipmill.samples.hemispheres import apply_hemispheres
 from chipmill.samples.positions import Coordinates
 from chipmill.samples.tables import Table, read_seq, read_table
@@ -42,6 +43,8 @@ def read_points(
     crs: str | None = None,
     tile_column: str | None = None,
     sheet: str | None = None,
+    date_column: str | None = None,
+    date_format: str | None = None,
     gpu: bool = False,
 ) -> Samples:
     """Read a file, DataFrame or GeoDataFrame. `x` is east and `y` north, in any CRS.
@@ -58,6 +61,10 @@ def read_points(
     try:
         given = None if crs is None else positions.parse_crs(crs, "--crs")
         table = positions.with_cell_geometry(table, named=x is not None)
+        if x is None and table.geometry and table.geometry.shapes is not None:
+            from chipmill.samples.shapes import anchored
+
+            table = anchored(table)
         layout = positions.find_coordinates(table, x, y, given, tiled)
         table, east, north = _coordinates(table, layout)
         if layout.pair.x != layout.pair.y and layout.in_degrees and not table.geometry:
@@ -72,6 +79,11 @@ def read_points(
             tile_name, tile, tile_names = tiles.result() if tiles else (None, None, ())
         except InputError as error:
             fatal += error.problems
+    days = None
+    try:
+        days = None if date_column is None else read_days(table, date_column, date_format)
+    except InputError as error:
+        fatal += error.problems
     if fatal:
         raise InputError(*fatal, *problems)
     problems += tuple(positions.blank_impossible(table, layout, east, north))
@@ -91,6 +103,8 @@ def read_points(
         tile=tile,
         tile_names=tile_names,
         columns=table.columns,
+        shapes=table.geometry.shapes if x is None and table.geometry else None,
+        days=days,
         problems=problems,
     )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -20,7 +19,7 @@ from chipmill.samples.columns import Family, Pair
 from chipmill.samples.tables import Table
 from chipmill.samples.tables.cells import is_text, matches, plain
 from chipmill.samples.tables.geojson import with_geojson_cells
-from chipmill.samples.tables.geometry import other_shapes
+from chipmill.samples.tables.geometry import with_shapes
 from chipmill.samples.tables.numbers import Kind, Numbers, parse_numbers
 
 log = logging.getLogger(__name__)
@@ -61,13 +60,18 @@ def parse_crs(text: str, origin: str) -> CRS:
 
 
 def with_cell_geometry(table: Table, *, named: bool) -> Table:
-    """Take a column of GeoJSON text as the geometry, if nothing else places the rows."""
+    """Take a column of GeoJSON or of WKT shapes as the geometry, if nothing else places rows."""
     name = None if named or table.geometry else columns.wkt_column(table)
-    if not name or not is_text(text := plain(table.columns[name])):
+    if not name or not is_text(text := plain(table.columns[name])) or columns.has_pair(table):
         return table
-    if not matches(text, r"^\s*\{").any() or columns.has_pair(table):
+    if matches(text, r"^\s*\{").any():
+        return with_geojson_cells(table, name)
+    if not matches(text, r"(?i)^\s*(multi|line|polygon|geometry)[a-z ]*\(").any():
         return table
-    return with_geojson_cells(table, name)
+    import shapely
+
+    shapes = shapely.from_wkt(text.to_numpy(), on_invalid="ignore")
+    return with_shapes(table, shapes, matches(text, r"\d"), None)
 
 
 def find_coordinates(
@@ -90,7 +94,7 @@ def find_coordinates(
     if geometry and geometry.crs and {pair.x, pair.y} == {geometry.x, geometry.y}:
         crs = _own_crs(table, pair, geometry.crs, crs)
     if crs is not None:
-        return Coordinates(pair, _spell(crs))
+        return Coordinates(pair, spell(crs))
     return Coordinates(pair, WGS84 if pair.implies_wgs84 else None)
 
 
@@ -182,7 +186,7 @@ def _own_crs(table: Table, pair: Pair, stated: str, given: CRS | None) -> CRS:
     x, y = (to_numpy(table.columns[name], np.float64) for name in (pair.x, pair.y))
     if own.is_geographic and given.is_projected and not _look_like_degrees(x, y):
         return given
-    if _spell(own) == _spell(given):
+    if spell(own) == spell(given):
         return own
     raise InputError(
         f"{table.source} states its CRS as {own.name}, but --crs gives {given.name}. Leave out "
@@ -190,7 +194,7 @@ def _own_crs(table: Table, pair: Pair, stated: str, given: CRS | None) -> CRS:
     )
 
 
-def _spell(crs: CRS) -> str:
+def spell(crs: CRS) -> str:
     """Write one CRS one way. Coordinates are always east then north, whatever it says."""
     if crs.equals(WGS84, ignore_axis_order=True):
         return WGS84
@@ -219,10 +223,6 @@ def _look_like_degrees(x: Floats, y: Floats) -> bool:
 
 def _from_wkt(table: Table, name: str) -> tuple[Numbers, Numbers]:
     text = plain(table.columns[name])
-    shapes = matches(text, r"(?i)^\s*(multi|line|polygon|geometry)[a-z ]*\(")
-    if shapes.any():
-        kind = re.split(r"\W", table.cell(name, int(shapes.argmax())))[0]
-        raise InputError(other_shapes(table, np.flatnonzero(shapes), kind))
     found = pc.extract_regex(text, _WKT_POINT)
     x, y = (to_numpy(pc.struct_field(found, a).cast("float64"), np.float64, np.nan) for a in "xy")
     unreadable = np.isnan(x) & matches(text, r"\d")

@@ -25,7 +25,7 @@ class FixedArray:
 
     def __init__(self, store: Path, layout: Layout) -> None:
         self._store, self.layout = store, layout
-        self.shape, self.dtype = layout.shape, np.dtype(layout.dtype)
+        self.shape, self.dtype = layout.shape, layout.read_as
         self._maps: dict[int, tuple[mmap.mmap, Array]] = {}
         self._stamps = [self._check(shard) for shard in range(layout.shards)]
 

@@ -30,7 +30,7 @@ SavedSplit = tuple[Array, dict[str, Any]]  # codes, and how they were made
 DATASET = {"method": "dataset"}
 _DRAFT = re.compile(r"\..*[0-9a-f]{32}\.tmp")
 # These describe the rows, so a store that no longer has one does not inherit it.
-_OPTIONAL_ATTRIBUTES = ("classes", "points", "scenes")
+_OPTIONAL_ATTRIBUTES = ("classes", "points", "scenes", "crs", "area", "layers", "cover")
 
 
 def carried_split(old: Store | None, own: Array | None, status: Array) -> SavedSplit | None:
@@ -52,6 +52,11 @@ def carried_split(old: Store | None, own: Array | None, status: Array) -> SavedS
 def carry_over(old: Store, new: Store, scratch: Path) -> None:
     """Give an unpublished store the files and attributes that others put in the old one."""
     theirs = list(_foreign(old))
+    if old.attributes.get("added") and old.schema.rows != new.schema.rows:
+        raise WorkError(
+            f"{old.path} has fields that you added, and the number of rows has changed. Choose "
+            "another output, or pass --overwrite."
+        )
     if taken := [str(name) for name in theirs if os.path.lexists(new.path / name)]:
         raise WorkError(
             f"{old.path} holds files of yours under names that it now needs:\n{bullets(taken)}\n"
@@ -69,7 +74,7 @@ def carry_over(old: Store, new: Store, scratch: Path) -> None:
             node["attributes"] |= added
             write_json(new.path / name / layout.METADATA, node, scratch)
     for name, node in before["consolidated_metadata"]["metadata"].items():
-        if name not in own_nodes(before) and (new.path / name).exists():
+        if name not in own_nodes(before, added=False) and (new.path / name).exists():
             nodes.setdefault(name, node)
     same_rows = old.attributes["checksums"] == new.attributes["checksums"]
     if same_rows:
@@ -85,7 +90,7 @@ def carry_over(old: Store, new: Store, scratch: Path) -> None:
 def _foreign(store: Store) -> Iterator[Path]:
     """Yield the topmost entries that chipmill did not write, relative to the store."""
     data = [*store.attributes["checksums"], "split/c.0", f"{layout.RUN}/{layout.METADATA}"]
-    nodes = own_nodes(read_root(store.path))
+    nodes = own_nodes(read_root(store.path), added=False)
     folders = {Path(name) for name in nodes} | {Path(name).parent for name in data} | {Path()}
     if "split" not in store and not _is_our_split(store):
         folders.discard(Path("split"))

@@ -6,6 +6,7 @@ each file starts with its rows in C order; the last chunk's padding and the shar
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from enum import IntEnum
 from math import prod
@@ -16,18 +17,22 @@ import numpy as np
 
 from chipmill.model.schema import Choice, Field, Schema, Split, Status
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA = "zarr.json"
-TABLE = "input/table"
+TABLE, PICKS = "input/table", "input/picks"
+TIME = "time"
 RUN = "run"
 # Names that no field may take, since a store has them for its own arrays or may come to.
 RESERVED = frozenset(
     {"input", RUN, "seq", "split", "status", "valid_fraction", "cloud_fraction", "scene", "choice"}
     | {"candidates", "epsg", "west", "north", "pixel_width", "pixel_height"}
 )
+_LATER = {"acquired", "center_lon", "center_lat", "frame_crs", TIME, "y", "x", "band"}
 FLAGS: dict[str, type[IntEnum]] = {"status": Status, "split": Split, "choice": Choice}
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+# Times are whole seconds, which CF readers such as xarray take for dates. The least is NaT.
+_SECONDS = {"units": "seconds since 1970-01-01 00:00:00", "calendar": "proleptic_gregorian"}
 _ABSENT = 2**64 - 1
 _VECTOR_CHUNK_BYTES = 2**18
 
@@ -50,14 +55,14 @@ class Layout:
         if spec.role != "data" and len(axes) == 3:
             axes = ["y", "x", "band"]
         # xarray wants one length for each name, and fields differ in size.
-        prefix = "" if spec.name == "tensors" else f"{spec.name}_"
+        prefix = "" if spec.name == "tensors" or spec.axes else f"{spec.name}_"
         return cls(
             path=spec.name,
             dtype=spec.dtype,
             shape=(schema.rows, *spec.fixed_shape),
             shard_rows=schema.shard_rows,
             chunk_rows=schema.chunk_rows,
-            dimensions=("seq", *(prefix + axis for axis in axes)),
+            dimensions=("seq", *(prefix + axis for axis in spec.axes or axes)),
             attributes={"channels": list(spec.channels)} if spec.channels else {},
         )
 
@@ -67,14 +72,15 @@ class Layout:
     ) -> Layout:
         row_bytes = prod(shape[1:]) * np.dtype(dtype).itemsize
         chunk_rows = max(1, min(shape[0], _VECTOR_CHUNK_BYTES // row_bytes))
+        is_time = np.dtype(dtype).kind == "M"
         return cls(
             path=path,
-            dtype=dtype,
+            dtype="int64" if is_time else dtype,
             shape=shape,
             shard_rows=max(1, -(-shape[0] // chunk_rows)) * chunk_rows,
             chunk_rows=chunk_rows,
             dimensions=dimensions,
-            attributes=_flags(path),
+            attributes=dict(_SECONDS) if is_time else _flags(path),
         )
 
     @classmethod
@@ -118,6 +124,11 @@ class Layout:
         }
 
     @property
+    def read_as(self) -> np.dtype[Any]:
+        is_time = self.attributes.get("units") == _SECONDS["units"] and self.dtype == "int64"
+        return np.dtype("datetime64[s]" if is_time else self.dtype)
+
+    @property
     def row_bytes(self) -> int:
         return prod(self.shape[1:]) * np.dtype(self.dtype).itemsize
 
@@ -148,6 +159,15 @@ class Layout:
     def file_size(self, shard: int) -> int:
         index_bytes = self.shard_rows // self.chunk_rows * 16 + 4
         return self.rows_in(shard) * self.row_bytes + self.padding(shard) + index_bytes
+
+
+def name_fault(name: str) -> str | None:
+    """Say why a user may not give a field this name, if so."""
+    if not re.fullmatch(r"[^\W_][\w-]{0,63}", name):
+        return "a name is up to 64 letters, digits, _ and -, and starts with a letter or a digit"
+    if name.casefold() in RESERVED | _LATER:
+        return "that name is taken by chipmill. Choose another"
+    return None
 
 
 def ragged_path(name: str, shard: int) -> str:

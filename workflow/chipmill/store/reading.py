@@ -49,7 +49,8 @@ class Store:
             self.__dict__.pop(cached, None)
         self.attributes: dict[str, Any] = root["attributes"]
         try:
-            self.schema = _schema(self.attributes["schema"])
+            saved, added = self.attributes["schema"], self.attributes.get("added", {}).values()
+            self.schema = _schema(saved | {"fields": saved["fields"] + [a["field"] for a in added]})
             self._arrays = {
                 name: FixedArray(self.path, Layout.parse(name, node))
                 for name, node in own_nodes(root).items()
@@ -57,6 +58,8 @@ class Store:
             }
             self._named = {spec.name: self._field(spec) for spec in self.schema.fields}
             self._named |= {name: self._arrays[name] for name in self.columns}
+            if layout.TIME in self._arrays:
+                self._named[layout.TIME] = self._arrays[layout.TIME]
         except (KeyError, TypeError, IndexError, ZeroDivisionError) as error:
             raise damaged(self.path / layout.METADATA, f"is not valid ({error!r})") from error
 
@@ -85,25 +88,50 @@ class Store:
     @property
     def table_columns(self) -> list[str]:
         """The names of the user's own columns."""
-        return self._read_table(lambda file: file.schema_arrow.names) or []
+        import pyarrow.parquet as pq
+
+        return self._parquet(layout.TABLE, lambda file: pq.read_schema(file).names) or []
 
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
         """Return the user's own columns, under their own names, in SEQ order."""
         import pyarrow as pa
-
-        table = self._read_table(lambda file: file.read(columns=columns))
-        return pa.table({}) if table is None else table
-
-    def _read_table(self, read: Callable[[Any], Any]) -> Any:
-        import pyarrow as pa
         import pyarrow.parquet as pq
 
-        if layout.TABLE not in self._arrays:
+        table = self._parquet(layout.TABLE, lambda file: pq.ParquetFile(file).read(columns=columns))
+        return pa.table({}) if table is None else table
+
+    def picks(self, row: int | None = None) -> pa.Table | None:
+        """Return the scenes of each step, for one row or all. A store without time has None."""
+        import pyarrow.parquet as pq
+
+        only = None if row is None else [("seq", "==", row)]
+        return self._parquet(layout.PICKS, lambda file: pq.read_table(file, filters=only))
+
+    def _parquet(self, name: str, read: Callable[[Any], Any]) -> Any:
+        import pyarrow as pa
+
+        if name not in self._arrays:
             return None
         try:
-            return read(pq.ParquetFile(pa.BufferReader(self._arrays[layout.TABLE][:].data)))
+            return read(pa.BufferReader(self._arrays[name][:].data))
         except (pa.ArrowException, OSError) as error:
-            raise damaged(self.path / layout.TABLE, f"cannot be read ({error})") from error
+            raise damaged(self.path / name, f"cannot be read ({error})") from error
+
+    def add_field(
+        self,
+        name: str,
+        values: Any,
+        *,
+        rows: Sequence[int] | Array | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Save predictions or embeddings, one entry for each row, as a field with checksums.
+
+        With `rows`, the entries are those SEQs', and other rows get no data. `values` may be any
+        array that can be sliced, such as a memory map, and is read a piece at a time.
+        """
+        add = pkgutil.resolve_name("chipmill.store.adding:add_field")
+        add(self, name, values, rows, overwrite)
 
     @cached_property
     def run(self) -> dict[str, Any]:
@@ -166,7 +194,7 @@ def _reopen(path: Path, contents: str) -> Store:
 
 def _schema(saved: dict[str, Any]) -> Schema:
     fields = tuple(
-        Field(**spec | {"shape": tuple(spec["shape"]), "channels": tuple(spec["channels"])})
+        Field(**spec | {key: tuple(spec.get(key, ())) for key in ("shape", "channels", "axes")})
         for spec in saved["fields"]
     )
     for spec in fields:
@@ -175,12 +203,14 @@ def _schema(saved: dict[str, Any]) -> Schema:
     return Schema(**settings)
 
 
-def own_nodes(root: dict[str, Any]) -> dict[str, Any]:
-    """Return the metadata of chipmill's arrays and groups. Others may have added theirs."""
+def own_nodes(root: dict[str, Any], *, added: bool = True) -> dict[str, Any]:
+    """Return the metadata of chipmill's arrays and groups. Others may have put theirs there."""
     attributes = root["attributes"]
     ragged = {spec["name"] for spec in attributes["schema"]["fields"] if None in spec["shape"]}
     names = {spec["name"] for spec in attributes["schema"]["fields"]} | {*attributes["columns"]}
     names |= {"input", layout.TABLE, *(["split"] if attributes["splits"] else [])}
+    names |= {name.rpartition("/")[0] for name in attributes["checksums"]}
+    names |= set(attributes.get("added", ()) if added else ())
     return {
         name: node
         for name, node in root["consolidated_metadata"]["metadata"].items()
@@ -220,9 +250,9 @@ def read_root(path: Path) -> dict[str, Any]:
         found = root["attributes"]["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(path / layout.METADATA, f"cannot be read ({error})") from error
-    if found != layout.FORMAT_VERSION:
+    if found not in range(1, layout.FORMAT_VERSION + 1):
         raise InputError(
-            f"{path} has store format {found}, and this chipmill reads format "
+            f"{path} has store format {found}, and this chipmill reads up to format "
             f"{layout.FORMAT_VERSION}. Upgrade chipmill."
         )
     return root

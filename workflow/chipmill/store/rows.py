@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -29,10 +29,14 @@ class Tabular(Protocol):
     def __getitem__(self, name: str) -> Any: ...
 
 
+# Columns that came after the first release. Where a user's column has such a name, it keeps it.
+_YIELDING = ("acquired", "center_lon", "center_lat", "frame_crs")
+
+
 def shown_names(store: Tabular, theirs: Iterable[str]) -> list[str]:
     """Name the user's columns apart from ours. `split` is ours even before there is one."""
     theirs = list(theirs)
-    ours = {"seq", "split", *store.columns}
+    ours = {"seq", "split", *store.columns} - set(_YIELDING)
     taken, names = ours | set(theirs), []
     for name in theirs:
         if name in ours:
@@ -41,6 +45,17 @@ def shown_names(store: Tabular, theirs: Iterable[str]) -> list[str]:
             taken.add(name)
         names.append(name)
     return names
+
+
+def our_names(store: Tabular, theirs: Collection[str]) -> dict[str, str]:
+    """Return our columns, by the names that they are shown under beside the user's."""
+    found = {}
+    for column in store.columns:
+        name = column
+        while column in _YIELDING and name in theirs:
+            name += "_chipmill"
+        found[name] = column
+    return found
 
 
 def meanings(store: Tabular, column: str) -> dict[int, str] | None:
@@ -61,9 +76,13 @@ def code_counts(store: Tabular, column: str) -> dict[str, int]:
 def row_frame(store: Tabular) -> pd.DataFrame:
     import pandas as pd
 
-    ours = {name: _readable(store[name][:], meanings(store, name)) for name in store.columns}
-    frame = pd.DataFrame(ours, copy=False)
     table = store.table()
+    ours = {
+        name: _readable(store[column][:], meanings(store, column))
+        for name, column in our_names(store, table.column_names).items()
+        if store[column].ndim == 1
+    }
+    frame = pd.DataFrame(ours, copy=False)
     if table.num_columns:
         theirs = table.to_pandas().reset_index(drop=True)
         theirs.columns = shown_names(store, map(str, theirs.columns))

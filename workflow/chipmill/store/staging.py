@@ -25,7 +25,9 @@ from chipmill.store.writing import ShardFile, replacing, sync, write_json
 class Contents:
     """All of a store but its fields."""
 
-    columns: Mapping[str, Array]  # one number for each row; `status` is required
+    columns: Mapping[str, Array]  # a number for each row, or each step of it; `status` is required
+    time: Array | None = None  # each step's start: a date, or days from the row's own
+    picks: pa.Table | None = None  # the scenes of each step
     table: pa.Table | None = None  # the user's or the dataset's own columns, a row for each row
     attributes: Mapping[str, Any]  # more root attributes, as JSON
     run: Mapping[str, Any]  # what differs between equal runs: timings, file stamps
@@ -93,15 +95,19 @@ class Staging:
         tree = _Tree(self)
         self._describe_fields(tree)
         for name, values in contents.columns.items():
-            tree.add_array(name, values, ("seq",))
+            tree.add_array(name, values, ("seq", layout.TIME)[: values.ndim])
+        if contents.time is not None:
+            tree.add_array(layout.TIME, contents.time, (layout.TIME,))
         splits = {}
         if split is not None:
             codes, how = split
             name = tree.add_array("split", codes.astype(np.uint8), ("seq",))
             splits[tree.checksums.pop(name)] = how
-        if contents.table is not None and contents.table.num_columns:
-            tree.add_node("input", layout.group())
-            tree.add_array(layout.TABLE, _parquet(contents.table), ("parquet_byte",))
+        tables = (layout.TABLE, contents.table, "parquet"), (layout.PICKS, contents.picks, "picks")
+        for path, table, axis in tables:
+            if table is not None and table.num_columns:
+                tree.add_node("input", layout.group())
+                tree.add_array(path, _parquet(table), (f"{axis}_byte",))
         (self.store / layout.RUN).mkdir(exist_ok=True)
         run = layout.group(dict(contents.run))
         write_json(self.store / layout.RUN / layout.METADATA, run, self.scratch)

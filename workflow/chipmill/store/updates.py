@@ -1,4 +1,4 @@
-"""The two changes that a whole store allows. Writers take turns, and a reader sees old or new."""
+"""The changes that a whole store allows. Writers take turns, and a reader sees old or new."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def save_split(store: Store, codes: Array, how: dict[str, Any]) -> None:
     """
     array = Layout.in_one_file("split", "uint8", (len(store),), ("seq",))
     folder = store.path / array.path
-    with _alone_with(store):
+    with alone_with(store):
         folder.mkdir(exist_ok=True)
         write_json(folder / layout.METADATA, array.metadata())
         with closing(ShardFile(folder)) as file:
@@ -32,26 +32,26 @@ def save_split(store: Store, codes: Array, how: dict[str, Any]) -> None:
             checksum = file.seal(array, 0)
             root = read_root(store.path)
             root["attributes"]["splits"][checksum] = how
-            _save(store, root)
+            save_root(store, root)
             file.move_to(store.path / array.file(0))
         root = read_root(store.path)
         root["attributes"]["splits"] = {checksum: how}
         root["consolidated_metadata"]["metadata"][array.path] = array.metadata()
-        _save(store, root)
+        save_root(store, root)
     store.reload()
 
 
 def save_statistics(store: Store, name: str, statistics: dict[str, Any]) -> None:
     """Set one entry of `attributes["statistics"]`."""
-    with _alone_with(store):
+    with alone_with(store):
         root = read_root(store.path)
         root["attributes"]["statistics"][name] = statistics
-        _save(store, root)
+        save_root(store, root)
     store.reload()
 
 
 @contextmanager
-def _alone_with(store: Store) -> Iterator[None]:
+def alone_with(store: Store) -> Iterator[None]:
     with disk_errors(store.path), locks.updating(store.path):
         if read_root(store.path)["attributes"]["checksums"] != store.attributes["checksums"]:
             raise WorkError(
@@ -61,7 +61,7 @@ def _alone_with(store: Store) -> Iterator[None]:
         yield
 
 
-def _save(store: Store, root: dict[str, Any]) -> None:
+def save_root(store: Store, root: dict[str, Any]) -> None:
     whole = layout.root(root["attributes"], root["consolidated_metadata"]["metadata"])
     # A stray file at the root would make zarr warn; inside an array's folder it goes unseen.
     write_json(store.path / layout.METADATA, whole, store.path / "status")

@@ -35,7 +35,7 @@ def verify(store: Store) -> int:
 
 def damaged_files(store: Store) -> list[str]:
     """Read every data file but the split's, and name those that do not match their checksums."""
-    checksums, sizes, faults = store.attributes["checksums"], _sizes(store), []
+    checksums, sizes, faults = _checksums(store), _sizes(store), []
     with progress.phase("Verifying", sum(sizes)) as advance, ThreadPoolExecutor(_READERS) as pool:
         found = pool.map(file_checksum, (store.path / name for name in checksums))
         for name, size, checksum in zip(checksums, sizes, found, strict=True):
@@ -45,8 +45,15 @@ def damaged_files(store: Store) -> list[str]:
     return faults
 
 
+def _checksums(store: Store) -> dict[str, str]:
+    found = dict(store.attributes["checksums"])
+    for added in store.attributes.get("added", {}).values():
+        found |= added["checksums"]
+    return found
+
+
 def _sizes(store: Store) -> list[int]:
-    return [(store.path / name).stat().st_size for name in store.attributes["checksums"]]
+    return [(store.path / name).stat().st_size for name in _checksums(store)]
 
 
 def _holds(path: Path, expected: object) -> bool:
@@ -65,5 +72,6 @@ def _rows_of(store: Store, file: str) -> str:
     name, _, key = file.partition("/")
     if name not in store.fields or store.fields[name].ragged:
         return ""
-    rows = store.schema.shard_range(int(key.split(".")[1]))
-    return f" (rows {rows[0]:,} to {rows[-1]:,})"
+    array, shard = store[name].layout, int(key.split(".")[1])
+    first = shard * array.shard_rows
+    return f" (rows {first:,} to {first + array.rows_in(shard) - 1:,})"

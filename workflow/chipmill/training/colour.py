@@ -119,7 +119,7 @@ def _recolour(step: ColorJitter | Grayscale, batch: Batch, changes: Floats) -> N
         pixels = field.pixels(batch.buffers, floats=True)
         whites = np.broadcast_to((meaning.white / meaning.unit)[:, rgb[0]], len(changes))
         settings = np.ascontiguousarray(np.column_stack([changes, whites]), np.float32)
-        starts = sample_starts(field.sizes, 1)
+        starts = sample_starts(field.sizes, max(1, field.steps))
         by_pixel = pixels.reshape(-1, field.channels)
         _jitter(by_pixel, starts, np.array(rgb), settings, meaning.zero_is_nodata)
         batch.images[name] = field.holding(pixels, field.sizes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from chipmill.training.images import Channel, Images, Meaning, packed
 
 @dataclass(frozen=True)
 class Apply(Transform):
-    """With probability `p`, call a function on each sample: a dict, with images as (y, x, channel).
+    """With probability `p`, call a function on each sample: a dict of ([time,] y, x, channel).
 
     It returns the new dict. With `field`, it takes and returns that image or label alone. If it
     has a parameter `rng`, that is a NumPy generator seeded for the sample and epoch. It may be
@@ -89,20 +89,36 @@ def _replace(batch: Batch, given: set[str], results: dict[str, list[Any]]) -> No
         arrays = [np.asarray(value) for value in values]
         numeric = all(array.dtype.kind in "biuf" for array in arrays)
         shapes = {array.shape for array in arrays}
-        if numeric and len({shape[2:] for shape in shapes}) == 1 and {2, 3} >= {*map(len, shapes)}:
-            sizes = np.array([array.shape[:2] for array in arrays])
+        for lead in _leads(arrays[0], before.get(name), before.values()) if numeric else ():
+            ranks = {len(shape) - lead for shape in shapes}
+            if len({(shape[:lead], shape[lead + 2 :]) for shape in shapes}) > 1 or ranks - {2, 3}:
+                continue
+            sizes = np.array([array.shape[lead : lead + 2] for array in arrays])
             twin = next((f for f in before.values() if np.array_equal(f.sizes, sizes)), None)
             if name in before or (twin is not None and name not in given):
-                batch.images[name] = _images(arrays, before.get(name), twin)
-                continue
-        batch.values[name] = np.stack(arrays) if numeric and len(shapes) == 1 else values
+                batch.images[name] = _images(arrays, lead, before.get(name), twin)
+                break
+        else:
+            batch.values[name] = np.stack(arrays) if numeric and len(shapes) == 1 else values
 
 
-def _images(arrays: list[Array], old: Images | None, twin: Images | None) -> Images:
+def _leads(array: Array, old: Images | None, others: Collection[Images]) -> tuple[int, ...]:
+    """Return how many axes may come before y and x, the likelier first. Time is one."""
+    timed = [field for field in others if field.steps]
+    if not timed or array.ndim != 3:
+        return (0, 1) if timed else (0,)
+    size = tuple((old or timed[0]).sizes[0].tolist())
+    with_time, without = array.shape[1:] == size, array.shape[:2] == size
+    if with_time == without:  # then an image stays what it was
+        with_time = bool(old.steps and old.meaning.flat) if old else len(array) == timed[0].steps
+    return (1, 0) if with_time else (0, 1)
+
+
+def _images(arrays: list[Array], lead: int, old: Images | None, twin: Images | None) -> Images:
     pixels = np.concatenate([array.reshape(-1) for array in arrays])
-    sizes = np.array([array.shape[:2] for array in arrays])
-    flat = arrays[0].ndim == 2
-    count = 1 if flat else arrays[0].shape[2]
+    sizes = np.array([array.shape[lead : lead + 2] for array in arrays])
+    flat = arrays[0].ndim == lead + 2
+    count = 1 if flat else arrays[0].shape[-1]
     if old is not None and old.channels == count:
         meaning = replace(old.meaning, flat=flat)
     else:
@@ -118,7 +134,9 @@ def _images(arrays: list[Array], old: Images | None, twin: Images | None) -> Ima
     ragged, nominal = bool((sizes != sizes[0]).any()), (int(sizes[0, 0]), int(sizes[0, 1]))
     if twin is not None:
         ragged, nominal = twin.ragged, twin.nominal
-    return Images.whole(packed(pixels, sizes, count), meaning, ragged, nominal)
+    return Images.whole(
+        packed(pixels, sizes, count, lead * len(arrays[0])), meaning, ragged, nominal
+    )
 
 
 def _inherit_scale(new: Meaning, old: Meaning) -> Meaning:

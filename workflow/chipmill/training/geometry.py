@@ -16,7 +16,7 @@ from chipmill.training.draws import whole_number
 from chipmill.training.images import Images, Size, side_by_side
 from chipmill.training.resampling import Method, resized
 
-_MOVED = ("image", "target", "mask")
+_MOVED = ("image", "target", "mask", "map")
 
 
 @dataclass(frozen=True)

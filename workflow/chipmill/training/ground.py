@@ -11,13 +11,12 @@ import numpy as np
 from chipmill.compiling import kernel
 from chipmill.model.arrays import Array, Bools, Floats, Ints
 from chipmill.model.bands import RESOLUTIONS
-from chipmill.model.records import scene_records
+from chipmill.model.frames import Frames
 from chipmill.runtime import limits
+from chipmill.store.places import frames_of
 from chipmill.store.reading import Store
-from chipmill.training.selection import is_picture
 
 _EARTH = 6_371_000.0
-_COLUMNS = ("epsg", "west", "north", "pixel_width", "pixel_height")
 _ROWS_AT_ONCE = 2**18
 _BITS = 21  # of a cell's number along each of three axes
 # Room for a footprint's curvature, for float32 positions, and for datums that PROJ only estimates.
@@ -56,20 +55,17 @@ class Footprints:
 
 def footprints(store: Store, rows: Ints) -> Footprints:
     """Place these rows. Those without a georeference are passed over."""
-    field = next((field for field in store.fields.values() if is_picture(field)), None)
-    boxes: Floats
-    crs: Ints
-    if field is None or not all(name in store for name in _COLUMNS):
-        rows, boxes, crs = rows[:0], np.empty((0, 4)), np.empty(0, np.int32)
-        systems: dict[int, Any] = {}
-    else:
-        sizes = store[field.name].shapes[rows] if field.ragged else np.array([field.fixed_shape])
+    field = next((field for field in store.fields.values() if field.is_picture), None)
+    frames = frames_of(store)[rows := rows if field else rows[:0]]
+    boxes: Floats = np.empty((0, 4))
+    if field:
+        sizes = store[field.name].shapes[rows] if field.ragged else np.array([field.picture])
         coarsest = max((RESOLUTIONS.get(band, 0) for band in field.channels), default=0)
-        boxes = _boxes(store, rows, sizes, coarsest if "scene" in store else 0)
-        crs, systems = _systems(store, rows)
+        boxes = _boxes(frames, sizes, coarsest if "scene" in store else 0)
+    crs = frames.system.astype(np.int32)
     balls = np.full((len(rows), 4), np.nan, np.float32)
-    for code, system in systems.items():
-        _place(balls, boxes, np.flatnonzero(crs == code), system)
+    for system, chosen in frames.by_system():
+        _place(balls, boxes, chosen, system)
     placed = np.flatnonzero(np.isfinite(balls).all(axis=1))
     cell = max(2.0 * float(balls[placed, 3].max(initial=0)), 2.1 * _EARTH / 2**_BITS)
     cells = np.zeros(len(placed), np.int64)
@@ -83,32 +79,18 @@ def footprints(store: Store, rows: Ints) -> Footprints:
     )
 
 
-def _boxes(store: Store, rows: Ints, sizes: Ints, coarsest: float) -> Floats:
-    boxes = np.empty((len(rows), 4))
-    for axis, (edge, pixel, way) in enumerate(
-        (("west", "pixel_width", 1), ("north", "pixel_height", -1))
+def _boxes(frames: Frames, sizes: Ints, coarsest: float) -> Floats:
+    boxes = np.empty((len(frames), 4))
+    for axis, (edge, step, way) in enumerate(
+        ((frames.west, frames.pixel_width, 1), (frames.north, frames.pixel_height, -1))
     ):
-        step = store[pixel][:][rows]
         half = step * sizes[:, 1 - axis] / 2
-        boxes[:, axis] = store[edge][:][rows] + way * half
+        boxes[:, axis] = edge + way * half
         # Chips that only come near each other can still hold the same pixel of a coarser band.
         beyond = np.where(step >= 1, np.maximum(coarsest - step, 0), 0) / 2
         # Edges that meet do not overlap, however their coordinates were rounded.
         boxes[:, 2 + axis] = np.abs(half) + beyond - np.abs(step) * 1e-6
     return boxes
-
-
-def _systems(store: Store, rows: Ints) -> tuple[Ints, dict[int, Any]]:
-    """Number each row's CRS, and define the numbers: EPSG codes, and negative ones for others."""
-    crs = store["epsg"][:][rows].astype(np.int32)
-    systems: dict[int, Any] = {code: code for code in np.unique(crs).tolist() if code > 0}
-    if "scene" in store and (bare := np.flatnonzero(crs == 0)).size:
-        scenes = store["scene"][:][rows[bare]]
-        texts = [scene.crs for scene in scene_records(store.attributes)]
-        codes = np.array([-1 - texts.index(text) if text else 0 for text in texts] + [0])
-        crs[bare] = codes[scenes]
-        systems |= {code: texts[-1 - code] for code in np.unique(crs[bare]).tolist() if code}
-    return crs, systems
 
 
 def _place(balls: Floats, boxes: Floats, chosen: Ints, system: Any) -> None:

@@ -21,13 +21,14 @@ FLOAT = np.dtype(np.float32)
 class Channel:
     name: str
     origin: tuple[str, int] | None = None  # the store's field, and the place in it
+    blank: float | None = None  # in a field with time, the stored value of no data
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Meaning:
     """What a field's values stand for. Arrays are (samples or 1, channels)."""
 
-    role: Literal["image", "target", "style", "mask"]
+    role: Literal["image", "target", "style", "mask", "map"]
     channels: tuple[Channel, ...]
     white: Floats  # the stored value of full brightness; NaN if there is none
     unit: Floats  # what the stored values have been divided by
@@ -49,6 +50,15 @@ class Plane:
     channels: int
     dtype: np.dtype[Any]
     owner: Any  # keeps the addresses valid
+    steps: int = 0  # the pictures that a sample has end to end, or 0 without a time axis
+
+    def at_each(self, steps: int) -> Ints:
+        """Return the places of each sample's pictures. Without time, its one picture repeats."""
+        places = self.places.repeat(steps, axis=0)
+        if self.steps:
+            size = places[:, 1] * places[:, 2] * self.channels * self.dtype.itemsize
+            places[:, 0] += size * np.tile(np.arange(steps), len(self.places))
+        return places
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,6 +94,16 @@ class Images:
     @property
     def channels(self) -> int:
         return len(self.meaning.channels)
+
+    @property
+    def steps(self) -> int:
+        """The length of the time axis, or 0. A sample's steps share its window."""
+        return max(part.steps for part in self.parts)
+
+    @property
+    def depth(self) -> int:
+        """How many values a sample has for each pixel."""
+        return self.channels * max(1, self.steps)
 
     def flipped(self, axis: int, chosen: Bools) -> Images:
         windows = self.windows.copy()
@@ -143,16 +163,21 @@ class Images:
         if levels is not None:
             dtype = FLOAT
             kinds = [(count, _readable(kind)) for count, kind in kinds]
-        starts = sample_starts(self.sizes, self.channels)
+        windows, grids, places = self.windows, self.grids, [part.places for part in self.parts]
+        if steps := self.steps:
+            windows, grids = windows.repeat(steps, axis=0), grids.repeat(steps, axis=0)
+            places = [part.at_each(steps) for part in self.parts]
+            if levels is not None and levels.shape[1] > 1:
+                levels = levels.repeat(steps, axis=1)
+        starts = sample_starts(windows[:, LENGTH::3], self.channels)
         out = buffers.empty(int(starts[-1]), dtype)
         targets = out.ctypes.data + starts[:-1] * dtype.itemsize
-        places = np.stack([part.places for part in self.parts])
-        gather(targets, self.windows, self.grids, places, kinds, levels, planar)
+        gather(targets, windows, grids, np.stack(places), kinds, levels, planar)
         return out
 
     def holding(self, pixels: Array, sizes: Ints) -> Images:
         """Return the same field with other pixels, which lie end to end."""
-        part = packed(pixels, sizes, self.channels)
+        part = packed(pixels, sizes, self.channels, self.steps)
         return Images.whole(part, self.meaning, self.ragged, self.nominal)
 
     def computed(self, buffers: Buffers) -> Images:
@@ -164,11 +189,13 @@ class Images:
 
         def shape(size: list[int]) -> list[int]:
             channels = [] if self.meaning.flat else [self.channels]
-            return channels + size if planar else size + channels
+            return [self.steps] * bool(self.steps) + (
+                channels + size if planar else size + channels
+            )
 
         if not self.ragged:
             return pixels.reshape(len(self.windows), *shape(self.sizes[0].tolist()))
-        pieces = np.split(pixels, sample_starts(self.sizes, self.channels)[1:-1])
+        pieces = np.split(pixels, sample_starts(self.sizes, self.depth)[1:-1])
         return [p.reshape(shape(size)) for p, size in zip(pieces, self.sizes.tolist(), strict=True)]
 
 
@@ -182,14 +209,16 @@ def sample_starts(sizes: Ints, channels: int) -> Ints:
     return starts
 
 
-def packed(pixels: Array, sizes: Ints, channels: int) -> Plane:
-    addresses = pixels.ctypes.data + sample_starts(sizes, channels)[:-1] * pixels.itemsize
-    places = np.column_stack([addresses, sizes])
-    return Plane(places=places, channels=channels, dtype=pixels.dtype, owner=pixels)
+def packed(pixels: Array, sizes: Ints, channels: int, steps: int = 0) -> Plane:
+    starts = sample_starts(sizes, channels * max(1, steps))[:-1]
+    places = np.column_stack([pixels.ctypes.data + starts * pixels.itemsize, sizes])
+    return Plane(places=places, channels=channels, dtype=pixels.dtype, owner=pixels, steps=steps)
 
 
 def side_by_side(fields: Sequence[Images]) -> Images:
     """Join the channels of fields that were just stretched to one size."""
+    if len(lengths := {field.steps for field in fields} - {0}) > 1:
+        raise InputError(f"Stack: the fields differ in their steps of time: {sorted(lengths)}.")
     meanings = [field.meaning for field in fields]
     counts = [field.channels for field in fields]
     levels = None

@@ -10,7 +10,7 @@ import numpy as np
 from chipmill.errors import InputError
 from chipmill.model.arrays import Array, Bools
 from chipmill.store.reading import Store
-from chipmill.store.rows import meanings, shown_names
+from chipmill.store.rows import meanings, our_names, shown_names
 from chipmill.store.status import with_pixels
 
 if TYPE_CHECKING:
@@ -31,25 +31,26 @@ class Label:
 
 def read_labels(store: Store, names: list[str]) -> dict[str, Label]:
     """Return columns by their names in `store.rows`. No split or selection changes a class id."""
-    theirs: dict[str, str] = {}
-    if set(names) - set(store.columns):
-        table, usable = store.table(), with_pixels(store)
-        own = table.column_names
-        theirs = dict(zip(shown_names(store, own), own, strict=True))
+    if not names:
+        return {}
+    own = store.table_columns
+    ours, theirs = our_names(store, own), dict(zip(shown_names(store, own), own, strict=True))
+    table, usable = store.table([theirs[n] for n in names if n in theirs]), with_pixels(store)
     labels = {}
     for name in names:
-        if name in store.columns:
+        if name in ours:
             words = meanings(store, name) if name != "split" else None
             classes = store.attributes.get("classes", {}).get(name)
-            values = store[name][:]
+            values = store[ours[name]][:]
+            if values.dtype.kind == "M":  # as seconds since 1970
+                values = np.where(np.isnat(values), np.nan, values.astype(np.int64))
             values = values.astype(np.int64) if values.dtype.kind in "iub" else values
             labels[name] = Label(values, list(words.values()) if words else classes)
         elif name in theirs:
             labels[name] = _label(name, table.column(theirs[name]).combine_chunks(), usable)
         else:
             raise InputError(
-                f"{store.path} has no column {name!r}. It has: "
-                f"{', '.join([*theirs, *store.columns])}."
+                f"{store.path} has no column {name!r}. It has: {', '.join([*theirs, *ours])}."
             )
     return labels
 

@@ -6,18 +6,20 @@ import logging
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
+from itertools import groupby
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from chipmill.compiling import kernel
 from chipmill.errors import InputError
-from chipmill.model.arrays import Floats
+from chipmill.model.arrays import Array, Floats
 from chipmill.model.bands import STANDARD_SCALE
 from chipmill.training.batch import Batch, Names, Transform
 from chipmill.training.colour import rgb_places
 from chipmill.training.draws import whole_number
-from chipmill.training.images import Meaning
+from chipmill.training.images import Images, Meaning
 
 log = logging.getLogger(__name__)
 
@@ -145,7 +147,38 @@ class Normalize(Transform):
                     )
             factor = unit / meaning.unit
             new = replace(meaning, normalized=True)
-            batch.images[name] = field.rescaled(mean * factor, std * factor, new)
+            batch.images[name] = _with_gaps_kept(
+                field, field.rescaled(mean * factor, std * factor, new), batch
+            )
+
+
+def _with_gaps_kept(before: Images, after: Images, batch: Batch) -> Images:
+    """In a field with time, a pixel without data is 0 after as well, so that it can be told."""
+    channels = before.meaning.channels
+    if all(channel.blank is None for channel in channels):
+        return after
+    old, new = (each.pixels(batch.buffers, floats=True) for each in (before, after))
+    first = 0
+    for (_, blank), same in groupby(channels, lambda c: (c.origin and c.origin[0], c.blank)):
+        stop = first + len(list(same))
+        if blank is not None:
+            value = np.float32(blank) / np.float32(before.meaning.unit[0, first])
+            _clear_gaps(
+                old.reshape(-1, len(channels)), first, stop, value, new.reshape(-1, len(channels))
+            )
+        first = stop
+    return after.holding(new, after.sizes)
+
+
+@kernel
+def _clear_gaps(old: Array, first: int, stop: int, blank: float, new: Array) -> None:
+    for pixel in range(len(old)):
+        channel = first
+        while channel < stop and old[pixel, channel] == blank:
+            channel += 1
+        if channel == stop:
+            for channel in range(first, stop):
+                new[pixel, channel] = 0
 
 
 def _imagenet(name: str, meaning: Meaning) -> tuple[Floats, Floats, Floats]:

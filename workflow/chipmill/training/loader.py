@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from chipmill.training.selection import StoreLike, opened, split_rows
 from chipmill.training.statistics import is_stale
 
 T = TypeVar("T")
+Layout = Literal["NHWC", "NCHW", "NTHWC", "NTCHW", "NCTHW"]
 
 _DEFAULT_THREADS = 4
 
@@ -46,6 +47,7 @@ class Loader:
         transforms: Steps from `chipmill.transforms`, or functions of a sample.
         views: Gives images a second axis of so many independent augmentations.
         lowres: Adds `<field>_lowres`, of this size, beside each image.
+        layout: The order of the axes. NHWC and NCHW keep time, if there is any, second.
         replicate: Gives every rank all the rows, as for evaluation.
         threads: Threads that work ahead; 0 makes each batch when it is asked for.
         max_resident_bytes: Fields larger than this are unmapped as they are read. By default a
@@ -64,7 +66,7 @@ class Loader:
         transforms: Iterable[Step] | Step = (),
         views: int | None = None,
         lowres: int | Size | None = None,
-        layout: Literal["NHWC", "NCHW"] = "NHWC",
+        layout: Layout = "NHWC",
         shuffle: bool = False,
         seed: int = 0,
         rank: int = 0,
@@ -74,8 +76,8 @@ class Loader:
         threads: int | None = None,
         max_resident_bytes: int | None = None,
     ) -> None:
-        if layout not in ("NHWC", "NCHW"):
-            raise InputError(f"layout is 'NHWC' or 'NCHW', not {layout!r}.")
+        if layout not in get_args(Layout):
+            raise InputError(f"layout is one of {', '.join(get_args(Layout))}, not {layout!r}.")
         if whole_number("rank", rank, 0) >= whole_number("world_size", world_size, 1):
             raise InputError(
                 f"rank counts from 0, so {rank} is not in a world_size of {world_size}."
@@ -95,7 +97,7 @@ class Loader:
             steps=as_steps(transforms),
             views=None if views is None else whole_number("views", views, 1),
             lowres=None if lowres is None else as_size("lowres", lowres),
-            planar=layout == "NCHW",
+            layout=layout,
             max_resident_bytes=max_resident_bytes,
             statistics={
                 name: entry | {"stale": is_stale(self.store, entry)}

@@ -10,6 +10,7 @@ import numpy as np
 
 from chipmill.errors import InputError
 from chipmill.model.arrays import Ints
+from chipmill.model.layer import FOOTPRINT, OBSERVATIONS
 from chipmill.runtime import limits
 from chipmill.store.reading import Store
 from chipmill.training.batch import Batch, Names, Transform, listed
@@ -17,10 +18,10 @@ from chipmill.training.buffers import Buffers
 from chipmill.training.custom import Apply
 from chipmill.training.draws import sample_keys
 from chipmill.training.geometry import stacked
-from chipmill.training.images import Size
+from chipmill.training.images import Images, Size
 from chipmill.training.labels import read_labels
 from chipmill.training.resampling import resized
-from chipmill.training.selection import is_picture, named_fields
+from chipmill.training.selection import named_fields
 from chipmill.training.sources import INPUT, STYLE, FieldReader
 
 Step = Transform | Callable[..., Any]
@@ -39,9 +40,13 @@ class Wanted:
     steps: tuple[Transform, ...]
     views: int | None
     lowres: Size | None
-    planar: bool
+    layout: str
     max_resident_bytes: int | None
     statistics: dict[str, Any]  # as they were when the loader was made, each with `stale`
+
+    @property
+    def planar(self) -> bool:
+        return self.layout.endswith("HW")
 
 
 def as_steps(transforms: Iterable[Step] | Step) -> tuple[Transform, ...]:
@@ -60,13 +65,15 @@ class Pipeline:
         )
         fields = named_fields(store, wanted.fields)
         # A multi-hot label is a field, but may well be asked for among the labels.
-        fields += [f for n, f in store.fields.items() if n in listed(labels) and f not in fields]
-        columns = read_labels(store, [n for n in listed(labels) if n not in store.fields])
-        self._sources = {f.name: FieldReader(store, f) for f in fields if is_picture(f)}
-        self._data = {f.name: store[f.name] for f in fields if not is_picture(f)}
+        theirs = store.table_columns if {FOOTPRINT, OBSERVATIONS} & {*listed(labels)} else ()
+        as_fields = [n for n in store.fields if n in listed(labels) and n not in theirs]
+        fields += [store.fields[n] for n in as_fields if store.fields[n] not in fields]
+        columns = read_labels(store, [n for n in listed(labels) if n not in as_fields])
+        self._sources = {f.name: FieldReader(store, f) for f in fields if f.is_picture}
+        self._data = {f.name: store[f.name] for f in fields if not f.is_picture}
         self._labels = {name: label.values for name, label in columns.items()}
         self.classes: dict[str, list[str]] = {
-            **{name: classes[name] for name in self._data if name in classes},
+            **{name: classes[name] for name in (*self._sources, *self._data) if name in classes},
             **{name: label.classes for name, label in columns.items() if label.classes is not None},
         }
         self._buffers = Buffers(keep=(threads + 3) * (len(fields) + 1))
@@ -129,6 +136,8 @@ class Pipeline:
         if wanted.lowres:
             _add_lowres(batch, wanted.lowres)
         made = {n: field.arrays(self._buffers, wanted.planar) for n, field in batch.images.items()}
+        if "T" in wanted.layout:
+            made |= _with_time(made, batch, wanted.layout)
         if self._streaming:
             self._release()
         if wanted.views is None:
@@ -141,6 +150,24 @@ class Pipeline:
         for mapped in (*self._sources.values(), *self._data.values()):
             if hasattr(mapped, "release"):
                 mapped.release()
+
+
+def _with_time(made: dict[str, Any], batch: Batch, layout: str) -> dict[str, Any]:
+    """Put time where a layout has it. If nothing has steps, images get one."""
+    timeless = not any(field.steps for field in batch.images.values())
+
+    def arranged(values: Any, field: Images, axis: int) -> Any:
+        if isinstance(values, list):
+            return [arranged(each, field, 0) for each in values]
+        values = values if field.steps else np.expand_dims(values, axis)
+        swapped = layout == "NCTHW" and not field.meaning.flat
+        return np.ascontiguousarray(values.swapaxes(axis, axis + 1)) if swapped else values
+
+    return {
+        name: arranged(made[name], field, 1)
+        for name, field in batch.images.items()
+        if field.steps or (timeless and field.meaning.role == "image")
+    }
 
 
 def _append_style(batch: Batch) -> None:

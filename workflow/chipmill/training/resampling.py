@@ -26,7 +26,7 @@ def resized(
     Masks always use nearest neighbour.
     """
     each = np.broadcast_to(sizes, field.sizes.shape)
-    if method == "nearest" or field.meaning.role == "mask":
+    if method == "nearest" or field.meaning.role in ("mask", "map"):
         result = field.stretched(each, buffers)
     else:
         result = field.holding(_bilinear(field, each, buffers), each)
@@ -37,13 +37,14 @@ def resized(
 
 def _bilinear(field: Images, sizes: Ints, buffers: Buffers) -> Array:
     field.require_pixels()
-    starts = sample_starts(sizes, field.channels)
+    starts = sample_starts(sizes, field.depth)
     out = buffers.empty(int(starts[-1]), FLOAT)
     # A few at a time: a batch of whole photographs in float32 would not fit in memory.
-    step = max(1, _VALUES_AT_ONCE // int(field.sizes.prod(axis=1).max() * field.channels))
+    step = max(1, _VALUES_AT_ONCE // int(field.sizes.prod(axis=1).max() * field.depth))
     for first in range(0, len(sizes), step):
         some = field.some(slice(first, first + step))
-        shapes = np.ascontiguousarray(np.column_stack([some.sizes, sizes[first : first + step]]))
+        shapes = np.column_stack([some.sizes, sizes[first : first + step]])
+        shapes = np.ascontiguousarray(shapes.repeat(max(1, field.steps), axis=0))
         _resize(some.pixels(buffers, floats=True), shapes, field.channels, out[starts[first] :])
     return out
 

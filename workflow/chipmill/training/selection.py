@@ -53,13 +53,8 @@ def named_fields(store: Store, names: Names) -> list[Field]:
     return [fields[name] for name in (fields if names is None else listed(names))]
 
 
-def is_picture(field: Field) -> bool:
-    """Tell whether each row is (y, x) or (y, x, channel), with the same channels."""
-    return field.role != "data" and len(field.shape) in (2, 3) and None not in field.shape[2:]
-
-
 def channel_names(field: Field) -> tuple[str, ...]:
-    return field.channels or tuple(str(n) for n in range((*field.fixed_shape, 1)[2]))
+    return field.channels or tuple(str(n) for n in range((*field.picture, 1)[2] or 0))
 
 
 def white_levels(store: Store, field: Field) -> Floats:

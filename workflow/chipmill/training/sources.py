@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from chipmill.model.arrays import Ints
+from chipmill.model.bands import STANDARD_SCALE
 from chipmill.model.recipe import tensors_layer
 from chipmill.model.records import scene_records
 from chipmill.model.schema import Field
@@ -27,15 +28,16 @@ class FieldReader:
     def __init__(self, store: Store, field: Field) -> None:
         self.field, self._dtype = field, np.dtype(field.dtype)
         self._shard_rows, names = store.schema.shard_rows, channel_names(field)
+        blank = field.nodata if field.steps else None
         self._channels = tuple(
-            Channel(name, (field.name, place)) for place, name in enumerate(names)
+            Channel(name, (field.name, place), blank) for place, name in enumerate(names)
         )
-        self._pixel_bytes = len(names) * self._dtype.itemsize
+        self._pixel_bytes = len(names) * self._dtype.itemsize * max(1, field.steps)
         self._white = white_levels(store, field)
         self._addresses = np.zeros(store.schema.shards, np.int64)
         self._arrays: list[FixedArray] = [store[field.name]]
         self._index: Ints | None = None
-        self._nominal = field.fixed_shape[0], field.fixed_shape[1]
+        self._nominal = field.picture[0] or 0, field.picture[1] or 0
         if field.ragged:
             self._read_index(store)
         self._role: Any = field.role
@@ -43,10 +45,14 @@ class FieldReader:
             self._role = {TARGET: "target", STYLE: "style"}.get(field.name, "image")
         scale = layer.scale if (layer := tensors_layer(store.attributes)) else "raw"
         self._cut_scaled = field.name == "tensors" and scale != "raw" and self._dtype.kind == "f"
+        if standard := field.name == "tensors" and scale != "raw" and field.dtype == "int16":
+            self._white = np.array([STANDARD_SCALE])
         cut = scene_records(store.attributes) if field.name == "tensors" else []
         cut = [scene for scene in cut if scene.gave_pixels]
         units = {unit for scene in cut for unit in scene.quantification}
-        self._quantifications = frozenset(units if scale == "raw" else [nan])
+        if scale != "raw" and field.name == "tensors":
+            units = {STANDARD_SCALE if standard else nan}
+        self._quantifications = frozenset(units)
         self._holds_offset = scale == "raw" and any(any(scene.offsets) for scene in cut)
         self.nbytes: int = store[field.name].nbytes
         self.row_bytes = prod(self._nominal) * self._pixel_bytes
@@ -96,9 +102,15 @@ class FieldReader:
             zero_is_nodata=self.field.nodata == 0,
             quantifications=self._quantifications,
             holds_offset=self._holds_offset,
-            flat=len(self.field.shape) == 2,
+            flat=len(self.field.picture) == 2,
         )
-        part = Plane(places=places, channels=count, dtype=self._dtype, owner=self._arrays)
+        part = Plane(
+            places=places,
+            channels=count,
+            dtype=self._dtype,
+            owner=self._arrays,
+            steps=self.field.steps,
+        )
         return Images.whole(part, meaning, self.field.ragged, self._nominal)
 
     def _mapped(self, shards: Ints) -> Ints:

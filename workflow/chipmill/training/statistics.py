@@ -1,12 +1,13 @@
-"""Each channel's mean, standard deviation and range."""
+"""Each channel's mean, standard deviation and range, and each label's classes."""
 
 from __future__ import annotations
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -28,7 +29,6 @@ from chipmill.training.batch import Names
 from chipmill.training.selection import (
     StoreLike,
     channel_names,
-    is_picture,
     named_fields,
     refreshed,
     split_rows,
@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 _VALUES_A_TASK = 2**21
 _VALUES_IN_CACHE = 2**15
+_MOST_CLASSES = 1000
 _COUNT, _MEAN, _SQUARES, _MIN, _MAX = range(5)
 _FIGURES = ("count", "mean", "std", "min", "max")
 
@@ -59,6 +60,8 @@ class Statistics:
     std: Floats
     min: Floats
     max: Floats
+    # For each label, how many pixels each class has, by its value.
+    classes: dict[str, dict[int, int]] = field(default_factory=dict)
 
     def __getitem__(self, field: str) -> Statistics:
         if field not in self.fields:
@@ -101,6 +104,9 @@ def stats(
     about["split_id"] = None if split == "all" else store.split_id
     with progress.phase("Measuring", len(rows) * len(specs)) as advance:
         entries = [about | _measure(store, f, rows, scaled, count_nodata, advance) for f in specs]
+    labels = [f for f in named_fields(store, fields) if f.role == "mask" and f.is_picture]
+    counted = {f.name: class_counts(store, f, rows, count_nodata) for f in labels}
+    classes = {name: counts for name, counts in counted.items() if counts is not None}
     for entry in entries if save else ():
         name = f"{entry['field']}/{split}"
         if (old := store.attributes["statistics"].get(name)) and is_stale(store, old):
@@ -115,6 +121,7 @@ def stats(
         fields=tuple(entry["field"] for entry in entries for _ in entry["channels"]),
         channels=tuple(name for entry in entries for name in entry["channels"]),
         scaled=tuple(entry["scaled"] for entry in entries for _ in entry["channels"]),
+        classes=classes,
         **figures,
     )
 
@@ -126,8 +133,9 @@ def is_stale(store: Store, entry: dict[str, Any]) -> bool:
 
 def _measurable(store: Store, names: Names) -> list[Field]:
     specs = [f for f in named_fields(store, names) if names is not None or f.role == "image"]
-    if not specs or not all(map(is_picture, specs)):
-        usable = ", ".join(name for name, spec in store.fields.items() if is_picture(spec))
+    labels = [f for f in named_fields(store, names) if f.role == "mask" and f.is_picture]
+    if not (specs or labels) or not all(spec.is_picture for spec in specs):
+        usable = ", ".join(name for name, spec in store.fields.items() if spec.is_picture)
         raise InputError(
             f"Statistics are for images and masks. {store.path} has: {usable or 'none'}."
         )
@@ -175,6 +183,28 @@ def _tasks(store: Store, field: Field, rows: Ints) -> Iterator[Ints]:
     size = store[field.name].nbytes // np.dtype(field.dtype).itemsize // len(store)
     groups = rows // max(1, _VALUES_A_TASK // max(1, size))
     yield from np.split(rows, np.flatnonzero(np.diff(groups)) + 1)
+
+
+def class_counts(
+    store: Store, label: Field, rows: Ints, count_nodata: bool
+) -> dict[int, int] | None:
+    """Count each value's pixels, or return None if the values are too many to be classes."""
+    array, total = store[label.name], Counter[int]()
+    for task in _tasks(store, label, rows):
+        if label.ragged:
+            values = np.concatenate([each.reshape(-1) for each in array[task]])
+        else:
+            values = array.read(task[0], task[-1] + 1)[task - task[0]].reshape(-1)
+        if values.dtype.kind in "ub" and values.itemsize <= 2:
+            counts = np.bincount(values)
+            found, counts = np.flatnonzero(counts), counts[counts > 0]
+        else:
+            found, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+        if len(found) + len(total) > 2 * _MOST_CLASSES or (found % 1).any():
+            return None
+        total.update(dict(zip(map(int, found.tolist()), counts.tolist(), strict=True)))
+    kept = {value: n for value, n in sorted(total.items()) if count_nodata or value != label.nodata}
+    return kept if len(kept) <= _MOST_CLASSES else None
 
 
 def _moments(array: Any, channels: int, units: Floats, nodata: float, rows: Ints) -> Floats:

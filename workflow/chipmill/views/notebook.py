@@ -20,7 +20,7 @@ from chipmill.model.schema import Field
 from chipmill.progress import byte_size, counted
 from chipmill.store.arrays import row_numbers
 from chipmill.store.reading import Store
-from chipmill.store.rows import code_counts
+from chipmill.store.rows import code_counts, our_names
 from chipmill.views import pictures
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_MOST_DRAWN = 400
+_MOST_DRAWN, _MOST_STEPS = 400, 24
 _INCHES = 1.25  # a picture's side
 _CHUNK_BYTES = 2**25
 
@@ -82,7 +82,7 @@ def show(
     label: str | None = None,
     columns: int = 8,
 ) -> Figure:
-    """Draw the rows, or a sample, `columns` pictures to a line.
+    """Draw the rows, or a sample, `columns` pictures to a line. A row with time is a film strip.
 
     `kind` is `rgb`, `false-colour` or an imported field's name; `label` is the column for the
     titles. The figure is unknown to pyplot, so a notebook shows it once and nothing keeps it.
@@ -90,24 +90,37 @@ def show(
     from matplotlib.figure import Figure
 
     chosen = _chosen_views(store, kind)
-    seqs = _chosen_rows(store, rows, max(1, 16 // len(chosen)))
+    seqs = _chosen_rows(
+        store, rows, 4 if pictures.steps_of(store, chosen[0]) else max(1, 16 // len(chosen))
+    )
     if columns < 1:
         raise InputError(f"columns must be 1 or more, not {columns}.")
     table = store.table()
     titles = pictures.captions(table, pictures.id_column(store, table, label), seqs, 18)
-    painted = [pictures.paint(store, view, seqs) for view in chosen]
-    across = min(len(seqs), max(1, columns // len(chosen))) * len(chosen)
-    down = -(-len(seqs) * len(chosen) // across)
+    statuses = [list(pictures.STATUS_COLOURS)[code] for code in store["status"][seqs]]
+    titles = [t if s == "ok" else f"{t}\n{s}" for t, s in zip(titles, statuses, strict=True)]
+    lines: list[list[tuple[str, Array]]] = [[] for _ in seqs]
+    for view in chosen:
+        if pictures.steps_of(store, view):
+            most = min(_MOST_STEPS, max(1, _MOST_DRAWN // len(seqs)))
+            for line, row in zip(lines, seqs.tolist(), strict=True):
+                line += zip(*pictures.film(store, view, row, most), strict=True)
+        else:
+            for line, picture in zip(lines, pictures.paint(store, view, seqs), strict=True):
+                line.append((view.title, picture))
+    each, timed = len(lines[0]), pictures.steps_of(store, chosen[0])
+    across = min(len(seqs), max(1, columns // each)) * each
+    down = -(-len(seqs) * each // across)
     figure = Figure(figsize=(across * _INCHES, down * _INCHES * 1.25), dpi=110)
     grid = figure.add_gridspec(down, across, wspace=0.07, hspace=0.25)
     grid.update(left=0.01, right=0.99, bottom=0.01, top=1 - 0.19 / down)
-    statuses = [list(pictures.STATUS_COLOURS)[code] for code in store["status"][seqs]]
-    for place, (number, view) in enumerate(np.ndindex(len(seqs), len(chosen))):
+    for place, (number, slot) in enumerate(np.ndindex(len(seqs), each)):
         axes = figure.add_subplot(grid[place], facecolor="0.88", xticks=[], yticks=[])
-        axes.imshow(painted[view][number], interpolation="antialiased")
+        title, picture = lines[number][slot]
+        axes.imshow(picture, interpolation="antialiased")
         axes.spines[:].set_visible(False)
-        note = "" if statuses[number] == "ok" else f"\n{statuses[number]}"
-        title = chosen[view].title if view else titles[number] + note
+        if slot == 0:
+            title = f"{titles[number]}: {title}" if timed else titles[number]
         axes.set_title(title, fontsize=7.5, pad=3, parse_math=False, usetex=False)
     # IPython knows how to draw a Figure only once pyplot has been used.
     figure._repr_png_ = partial(_png, figure)  # type: ignore[attr-defined]
@@ -168,6 +181,13 @@ def to_xarray(store: Store) -> Any:
         variables[name] = (array.layout.dimensions, lazy)
         if spec.channels:
             coordinates[array.layout.dimensions[-1]] = np.array(spec.channels)
+    if "time" in store:
+        coordinates["time"] = store["time"][:]
+    for name in (name for name in store.columns if store[name].ndim == 2):
+        shown = next(
+            key for key, own in our_names(store, store.table_columns).items() if own == name
+        )
+        variables[shown] = (("seq", "time"), store[name][:])
     dataset = xarray.Dataset(variables, coordinates, {"kind": store.attributes["kind"]})
     for name, column in store.rows.items():
         # A table's own `x` and `y` must not be taken for the chip's axes.

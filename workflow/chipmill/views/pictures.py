@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import base64
 import io
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from chipmill.errors import InputError
 from chipmill.model.arrays import Array, Bools, Floats, Ints
 from chipmill.model.bands import RESOLUTIONS, STANDARD_SCALE
-from chipmill.model.layer import Layer
+from chipmill.model.layer import OBSERVATIONS, Layer
 from chipmill.model.recipe import tensors_layer
 from chipmill.model.records import SceneRecord, scene_record
 from chipmill.model.schema import Field
@@ -27,11 +27,14 @@ if TYPE_CHECKING:
 STATUS_COLOURS = {
     "ok": "#009e73", "partial": "#e69f00", "no_data": "#cc79a7", "uncovered": "#0072b2",
     "no_coordinates": "#56b4e9", "read_error": "#d55e00", "unused": "#999999",
+    "no_date": "#f0e442", "cloudy": "#b8c4d0",
 }  # fmt: skip
 
+_CLASS_COLOURS = list(STATUS_COLOURS.values())[:8]
 _TITLES = {"rgb": "true colour", "false-colour": "false colour"}
 _ID_NAMES = ("id", "pcds", "postcode", "name", "patch_name_s2", "file", "filename", "path")
 _LONGEST_SIDE = 1024  # larger images are thinned before they are coloured
+_BACKGROUND = np.uint8(32)
 _TOO_DARK = 0.1  # of the white level: 11-bit pixels in a 16-bit file, for one
 
 
@@ -43,14 +46,16 @@ class View:
     sources: tuple[tuple[str, int], ...]  # the field and channel shown as red, green and blue
     style: Literal["reflectance", "levels", "mask"]
     main: bool = True  # False if it shows what another view already does
+    under: View | None = None  # what a label is laid over
 
 
 def views(store: Store) -> dict[str, View]:
     """List the views by name: `rgb` and `false-colour` where the bands allow, then the fields."""
-    fields = [f for f in store.fields.values() if f.role != "data" and len(f.shape) in (2, 3)]
+    fields = [f for f in store.fields.values() if f.role != "data" and len(f.picture) in (2, 3)]
     bands = {
         name: (spec.name, channel)
         for spec in fields
+        if spec.name == "tensors" or not is_chips(store)
         for channel, name in enumerate(spec.channels or (spec.name,))
         if name in RESOLUTIONS
     }
@@ -65,12 +70,19 @@ def views(store: Store) -> dict[str, View]:
     composed = {name for name, _ in bands.values()} if found else set()
     for spec in fields:
         if spec.name not in composed:
-            found[spec.name] = _field_view(spec, main=not composed or spec.role == "mask")
+            main = spec.role == "mask" or (
+                spec.role == "image" and (is_chips(store) or not composed)
+            )
+            found[spec.name] = _field_view(spec, main=main)
+    ground = next((view for view in found.values() if view.style != "mask"), None)
+    for name, view in found.items():
+        if view.style == "mask" and is_chips(store):
+            found[name] = replace(view, under=ground)
     return found
 
 
 def _field_view(spec: Field, *, main: bool) -> View:
-    count = (spec.shape[2] or 3) if len(spec.shape) == 3 else 1
+    count = (spec.picture[2] or 3) if len(spec.picture) == 3 else 1
     names = [name.lower() for name in spec.channels]
     channels = [0, 0, 0] if count < 3 else [0, 1, 2]
     if {"red", "green", "blue"} <= set(names):
@@ -89,16 +101,22 @@ def _field_view(spec: Field, *, main: bool) -> View:
     )
 
 
-def paint(store: Store, view: View, rows: Ints) -> list[Array]:
+def paint(store: Store, view: View, rows: Ints, steps: Ints | None = None) -> list[Array]:
     """Return each row as (y, x, 4) uint8, transparent where it has no data.
 
     Sentinel-2 bands are turned back into reflectance, so any scaling looks the same. Other
     images are shown against their white level, or stretched together if that would show nothing.
+    A field with time is shown at each row's entry of `steps`, or else at its clearest step.
     """
+    if view.under:
+        below, above = (
+            paint(store, v, rows, steps) for v in (view.under, replace(view, under=None))
+        )
+        return [_overlaid(*pair) for pair in zip(below, above, strict=True)]
+    at = [None] * len(rows) if steps is None else steps.tolist()
     if view.style == "reflectance" and (layer := tensors_layer(store.attributes)):
-        batches = np.array_split(rows, 1 + len(rows) * store.fields["tensors"].row_bytes // 2**25)
-        return [picture for batch in batches for picture in _paint_chips(store, layer, view, batch)]
-    read = [_read(store, view, int(row)) for row in rows]
+        return _paint_chips(store, layer, view, rows, at)
+    read = [_read(store, view, int(row), step) for row, step in zip(rows, at, strict=True)]
     if view.style == "reflectance":
         colours = [_natural(store, view, pixels) for pixels, _ in read]
     elif view.style == "mask":
@@ -111,14 +129,48 @@ def paint(store: Store, view: View, rows: Ints) -> list[Array]:
     ]
 
 
-def _read(store: Store, view: View, row: int) -> tuple[Floats, Bools]:
+def _overlaid(ground: Array, classes: Array) -> Array:
+    """Class 0 leaves the ground as it is."""
+    if ground.shape != classes.shape:
+        return classes
+    marked = (classes[..., 3:] > 0) & (classes[..., :3] != _BACKGROUND).any(axis=2, keepdims=True)
+    mixed = np.where(ground[..., 3:] > 0, (ground.astype(np.uint16) + classes) // 2, classes)
+    return np.where(marked, mixed, ground).astype(np.uint8)
+
+
+def steps_of(store: Store, view: View) -> int:
+    return store.fields[view.sources[0][0]].steps
+
+
+def film(store: Store, view: View, row: int, most: int) -> tuple[list[str], list[Array]]:
+    """Return a row's steps, or so many spread over them, with when each starts."""
+    count = steps_of(store, view)
+    steps = np.linspace(0, count - 1, min(most, count)).round().astype(np.int64)
+    starts = store["time"][:][steps]
+    names = [str(each)[:10] if starts.dtype.kind == "M" else f"{each:+} days" for each in starts]
+    return names, paint(store, view, np.full(len(steps), row), steps)
+
+
+def _at_step(store: Store, name: str, row: int, step: int | None) -> Array:
+    spec = store.fields[name]
+    if not spec.steps:
+        return np.atleast_3d(store[name][row])
+    pictures = store[name].shard(row // store.schema.shard_rows)[row % store.schema.shard_rows]
+    if step is None and name == "tensors":
+        step = int(np.count_nonzero(store[OBSERVATIONS][row], axis=(1, 2)).argmax())
+    elif step is None:
+        step = int(np.argmax([holds_data(spec, np.atleast_3d(each)).sum() for each in pictures]))
+    return np.atleast_3d(pictures[step])
+
+
+def _read(store: Store, view: View, row: int, step: int | None) -> tuple[Floats, Bools]:
     """Return a row's three channels, and where they hold data."""
-    images = {name: np.atleast_3d(store[name][row]) for name, _ in view.sources}
+    images = {name: _at_step(store, name, row, step) for name, _ in view.sources}
     if not has_pixels(store["status"][row]) or not all(image.size for image in images.values()):
         return np.zeros((1, 1, 3), np.float32), np.zeros((1, 1), bool)
     height, width, _ = max(image.shape for image in images.values())
-    step = -(-max(height, width) // _LONGEST_SIDE)
-    down, across = np.arange(0, height, step), np.arange(0, width, step)
+    stride = -(-max(height, width) // _LONGEST_SIDE)
+    down, across = np.arange(0, height, stride), np.arange(0, width, stride)
     planes, valid = [], np.zeros((len(down), len(across)), bool)
     for name, channel in view.sources:
         image = images[name]
@@ -132,7 +184,7 @@ def _read(store: Store, view: View, row: int) -> tuple[Floats, Bools]:
 def holds_data(spec: Field, pixels: Array) -> Bools:
     """Tell which pixels hold data; channels are the last axis."""
     if spec.nodata is None:
-        return np.ones(pixels.shape[:-1], bool)
+        return (pixels == pixels).any(axis=-1)
     return (pixels != spec.nodata).any(axis=-1)
 
 
@@ -144,6 +196,8 @@ def to_reflectance(layer: Layer, scene: SceneRecord, channel: int, values: Float
     """Undo the scaling of one band of the chips from one scene."""
     if layer.scale == "raw":
         return (values + scene.offsets[channel]) / scene.quantification[channel]
+    if layer.dtype == "int16":
+        return values / STANDARD_SCALE
     if layer.scale == "reflectance" or not scene.thresholds:
         return values
     if layer.dtype == "uint8":
@@ -151,10 +205,20 @@ def to_reflectance(layer: Layer, scene: SceneRecord, channel: int, values: Float
     return values * scene.thresholds[channel] / scene.quantification[channel]
 
 
-def _paint_chips(store: Store, layer: Layer, view: View, rows: Ints) -> list[Array]:
+def _paint_chips(
+    store: Store, layer: Layer, view: View, rows: Ints, steps: list[Any]
+) -> list[Array]:
     """Colour many small chips at once, a scene at a time."""
     spec = store.fields["tensors"]
-    chips, scenes = store["tensors"][rows], store["scene"][rows]
+    if len(rows) > (most := max(1, 2**25 * max(1, spec.steps) // spec.row_bytes)):
+        batches = (slice(start, start + most) for start in range(0, len(rows), most))
+        return [p for b in batches for p in _paint_chips(store, layer, view, rows[b], steps[b])]
+    if spec.steps and len(rows):
+        pairs = zip(rows.tolist(), steps, strict=True)
+        chips = np.stack([_at_step(store, "tensors", row, step) for row, step in pairs])
+    else:
+        chips = store["tensors"][rows].reshape(len(rows), *spec.picture)
+    scenes = store["scene"][rows]
     painted = np.zeros((*chips.shape[:3], 4), np.uint8)
     painted[..., 3] = holds_data(spec, chips) * np.uint8(255)
     for index in np.unique(scenes[has_pixels(store["status"][rows])]):
@@ -172,9 +236,9 @@ def _natural(store: Store, view: View, pixels: Floats) -> Array:
 
 
 def _classes(labels: Floats) -> Array:
-    palette = np.array([list(bytes.fromhex(c[1:])) for c in STATUS_COLOURS.values()], np.uint8)
+    palette = np.array([list(bytes.fromhex(c[1:])) for c in _CLASS_COLOURS], np.uint8)
     codes = np.nan_to_num(labels).astype(np.int64)
-    return np.where((codes == 0)[..., None], np.uint8(32), palette[codes % len(palette)])
+    return np.where((codes == 0)[..., None], _BACKGROUND, palette[codes % len(palette)])
 
 
 def white_levels(store: Store, name: str, rows: Ints) -> Floats | None:

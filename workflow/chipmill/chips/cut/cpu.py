@@ -94,3 +94,17 @@ def tally(
             for j in range(max(lefts[k], 0), min(lefts[k] + size, len(cols))):
                 total += among[classes[cols[j]]]
         totals[slots[k]] += total
+
+
+@kernel
+def survey(bands: Array, scl: Array, first: int, clouds: Bools, cloud: Ints, holes: Bools) -> None:
+    """From slot `first` on, count cloud, and note where a band lacks data that SCL has."""
+    for k in range(len(cloud)):
+        classes, total, lacking = scl[first + k].ravel(), 0, False
+        for at in range(len(classes)):
+            total += clouds[classes[at]]
+        for band in range(len(bands)):
+            pixels = bands[band, first + k].ravel()
+            for at in range(len(classes)):
+                lacking |= (pixels[at] == 0) & (classes[at] != 0)
+        cloud[k], holes[k] = total, lacking

@@ -11,6 +11,7 @@ import numpy as np
 from chipmill.chips.cut import cpu
 from chipmill.chips.cut.overlaps import ChipView, MaskView
 from chipmill.model.arrays import Array, Bools, Ints
+from chipmill.model.bands import SCL_DEFECTIVE, SCL_NO_DATA
 from chipmill.model.grid import CELL, Grid, Window
 from chipmill.model.scene import Raster
 from chipmill.rasters.blocks import windows
@@ -52,6 +53,10 @@ class Piece:
 
 def class_table(classes: Iterable[int]) -> Bools:
     return np.isin(np.arange(256), list(classes))
+
+
+def clear_table(clouds: Iterable[int]) -> Bools:
+    return ~class_table([SCL_NO_DATA, SCL_DEFECTIVE, *clouds])
 
 
 def index_maps(grid: Grid, other: Grid) -> tuple[Ints, Ints]:

@@ -65,7 +65,9 @@ def pooled(
         values = np.float32(found.values * (np.array(record.quantification) / units))
         return replace(found, values=tuple(np.asarray(values).tolist()))
 
-    return {number: _with(in_its_units(record), record) for number, record in records.items()}
+    # A scene that is not cut may still be a row's first, by whose thresholds it is read back.
+    uncut = {n: SceneRecord.of(s) for n, s in enumerate(scenes) if layer.timed and not s.unreadable}
+    return {n: _with(in_its_units(record), record) for n, record in (uncut | dict(records)).items()}
 
 
 def _corrected(scene: Scene, raw: Sequence[Histogram], units: Sequence[float]) -> list[Histogram]:

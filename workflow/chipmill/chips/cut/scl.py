@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import product
+from typing import TypeVar
 
 import numpy as np
 
 from chipmill.chips.cut import cpu
-from chipmill.chips.cut.pieces import Chips, needed_pieces
+from chipmill.chips.cut.pieces import Chips, Piece, needed_pieces
+from chipmill.chips.cut.stream import bounded_steps
+from chipmill.chips.parts import ChipSink
 from chipmill.model import codes
 from chipmill.model.arrays import Array, Bools, Ints
 from chipmill.model.bands import SCL_NO_DATA
 from chipmill.model.grid import Window
 from chipmill.model.scene import Raster
 from chipmill.rasters.blocks import BlockReader, Request, batched, block_shape, read_together
+from chipmill.rasters.warp import Block, Warp
 from chipmill.runtime.threads import in_threads
 from chipmill.runtime.worker import Monitor
+
+Need = TypeVar("Need", Piece, Block)
 
 # Blocks are decoded and kept in runs, of which a Sentinel-2 tile has one.
 _RUN_PIXELS = 2**26
@@ -57,23 +63,38 @@ class Scl:
     def tally(self, chips: Chips, tables: Sequence[Bools]) -> Ints:
         """Count, for each table of classes, how many of each chip's pixels it marks."""
         totals = np.zeros((len(tables), len(chips.rows)), np.int32)
-        pieces = list(needed_pieces(self._reader.raster, chips, None))
-        kept = [self._kept(piece.window) for piece in pieces]
-        fresh = self._read(
-            [
-                self._reader.request(piece.window, piece.wanted)
-                for piece, block in zip(pieces, kept, strict=True)
-                if block is None
-            ]
-        )
-        for piece, block in zip(pieces, kept, strict=True):
-            block = next(fresh) if block is None else block
+        for piece, block in self._blocks(needed_pieces(self._reader.raster, chips, None)):
             for among, total in zip(tables, totals, strict=True):
                 if v := piece.chips:
                     cpu.tally(
                         block, v.rows, v.cols, v.slots, v.tops, v.lefts, chips.size, among, total
                     )
         return totals
+
+    def gather(self, chips: Chips | Warp, sink: ChipSink) -> None:
+        """Copy each chip's classes to a (slot, y, x) sink."""
+        if isinstance(chips, Warp):
+            for need, block in self._blocks(chips.blocks((self._height, self._width))):
+                for _ in chips.fill(need, [np.ascontiguousarray(block)], [sink.chips], None):
+                    sink.release()
+            return
+        for piece, block in self._blocks(needed_pieces(self._reader.raster, chips, None)):
+            for v in bounded_steps(piece.chips, chips.size) if piece.chips else ():
+                cpu.gather(block, v.rows, v.cols, v.slots, v.tops, v.lefts, sink.chips)
+                sink.release()
+
+    def _blocks(self, found: Iterable[Need]) -> Iterator[tuple[Need, Array]]:
+        needs = list(found)
+        kept = [self._kept(need.window) for need in needs]
+        fresh = self._read(
+            [
+                self._reader.request(need.window, need.wanted)
+                for need, block in zip(needs, kept, strict=True)
+                if block is None
+            ]
+        )
+        for need, block in zip(needs, kept, strict=True):
+            yield need, next(fresh) if block is None else block
 
     def _kept(self, window: Window) -> Array | None:
         number = window.row // self._height * self._across + window.col // self._width

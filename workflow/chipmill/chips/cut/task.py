@@ -4,26 +4,31 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import lru_cache
 
 import numpy as np
 
+from chipmill.chips.cut import cpu
 from chipmill.chips.cut.checksums import verifying
 from chipmill.chips.cut.histograms import Histogram, as_arrays
 from chipmill.chips.cut.pieces import Chips, Mask, class_table
 from chipmill.chips.cut.radiometry import measure
 from chipmill.chips.cut.scl import Scl
 from chipmill.chips.cut.stream import Sweep, sweep_on_cpu
-from chipmill.chips.parts import ChipSink, Shelf, TileJob
+from chipmill.chips.cut.warping import sweep_warped
+from chipmill.chips.jobs import TileJob
+from chipmill.chips.parts import ChipSink, PartWriter, Shelf
 from chipmill.errors import ReadError
-from chipmill.model.bands import SCL_CLOUD, SCL_NO_DATA
+from chipmill.model.arrays import Array
+from chipmill.model.bands import SCL_CLOUD
 from chipmill.model.codes import is_narrow
+from chipmill.model.grid import Grid
 from chipmill.model.records import SceneRecord
-from chipmill.model.scene import Raster, Scene
+from chipmill.model.scene import Raster
 from chipmill.rasters import files
 from chipmill.rasters.blocks import BlockReader
+from chipmill.rasters.warp import Warp
 from chipmill.runtime.worker import Monitor
-from chipmill.store.writing import replacing
 
 _SAMPLE_PIXELS = 2**18
 
@@ -60,6 +65,12 @@ def _cut(job: TileJob, shelf: Shelf, backend: str, monitor: Monitor) -> None:
         first_row=1 if recipe.layer.compat else 0,
     )
     arrays = {"seq": job.seq[order], "rows": chips.rows, "cols": chips.cols}
+
+    @lru_cache(maxsize=2)
+    def warp_on(grid: Grid) -> Warp:
+        frames = job.frames[order]  # type: ignore[index]
+        return Warp(frames, recipe.size, str(scene.crs), grid.transform, grid)
+
     with shelf.writer(job) as part:
         with verifying(scene.rasters, monitor), ExitStack() as stack:
             scl = mask = None
@@ -76,21 +87,43 @@ def _cut(job: TileJob, shelf: Shelf, backend: str, monitor: Monitor) -> None:
                 decoder=shelf.decoder,
                 keep_zeros=bool(recipe.layer.compat),
             )
-            if backend == "cuda" and is_narrow(scene.held):
+            if job.frames is not None:
+                bilinear = recipe.layer.resampling == "bilinear"
+                counts = sweep_warped(sweep, part.sink, warp_on, bilinear, monitor)
+            elif backend == "cuda" and is_narrow(scene.held):
                 from chipmill.chips.cut.device import sweep_on_gpu
 
                 counts = sweep_on_gpu(sweep, monitor)
             else:
                 counts = sweep_on_cpu(sweep, monitor)
-            if scl:
+            if scl and job.frames is None and not recipe.layer.timed:
                 (arrays["cloud"],) = scl.tally(chips, [class_table(SCL_CLOUD)])
-        _check_unchanged(scene.rasters)
+            elif scl:
+                arrays |= _keep_classes(
+                    scl, chips if job.frames is None else warp_on(scl.grid), part
+                )
+        check_unchanged(scene.rasters)
         with monitor.stage("write"):
             sampled = _sample(part.sink, scene.held)
             part.finish(arrays | as_arrays("masked", counts) | as_arrays("sampled", sampled))
 
 
-def _check_unchanged(rasters: tuple[Raster, ...]) -> None:
+def _keep_classes(scl: Scl, chips: Chips | Warp, part: PartWriter) -> dict[str, Array]:
+    """Put the chips' SCL in the part, and return each one's `cloud` and `holes`."""
+    bands = part.sink.chips
+    sink = part.add_sink("scl", "uint8", bands.shape[1:])
+    scl.gather(chips, sink)
+    cloud, holes = np.zeros(len(sink.chips), np.int32), np.zeros(len(sink.chips), bool)
+    step = max(1, _SAMPLE_PIXELS * 8 // sink.chips[0].size)
+    for start in range(0, len(cloud), step):
+        some = slice(start, start + step)
+        cpu.survey(bands, sink.chips, start, class_table(SCL_CLOUD), cloud[some], holes[some])
+        sink.release()
+        part.sink.release()
+    return {"cloud": cloud, "holes": holes}
+
+
+def check_unchanged(rasters: tuple[Raster, ...]) -> None:
     """A part is named after the files as they were planned, so it must hold no later bytes."""
     for raster in (each for whole in rasters for each in whole.files):
         if not raster.file.remote and files.stamp(raster.file) != raster.stamp:
@@ -110,27 +143,3 @@ def _sample(sink: ChipSink, held: str) -> list[Histogram]:
             sink.release()
         found.append(Histogram.of_codes(np.concatenate(taken), held))
     return found
-
-
-def score_chips(number: int, scene: Scene, chips: Chips, target: Path, shelf: Shelf) -> Receipt:
-    """Save how many of each chip's pixels hold data, and how many are cloud.
-
-    SCL tells both. Without it, the band with the least data counts, and nothing is cloud.
-    """
-    monitor, rasters = Monitor(), (scene.scl,) if scene.scl else scene.rasters
-    tables = ~class_table([SCL_NO_DATA]), class_table(SCL_CLOUD)
-    try:
-        if not target.exists():
-            totals = []
-            with verifying(rasters, monitor):
-                for raster in rasters:
-                    with BlockReader(raster, shelf.decoder) as reader:
-                        layer = Scl(reader, monitor, is_band=not scene.scl)
-                        totals.append(layer.tally(chips, tables))
-            _check_unchanged(rasters)
-            data, cloud = np.min(totals, axis=0)
-            with replacing(target, shelf.scratch) as path, path.open("wb") as file:
-                np.savez_compressed(file, data=data, cloud=cloud)
-    except ReadError as error:
-        return Receipt(number=number, error=str(error))
-    return Receipt(number=number, seconds=dict(monitor.seconds))

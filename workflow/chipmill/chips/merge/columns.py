@@ -2,54 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 
-from chipmill.chips.plan.choose import Chosen
-from chipmill.chips.plan.covers import Plan
-from chipmill.model.arrays import Array, Ints
-from chipmill.model.arrow import to_numpy
+from chipmill.chips.plan.choose import Chosen, by_seq
+from chipmill.chips.plan.planning import Plan
+from chipmill.model.arrays import Array, Bools
 from chipmill.model.samples import Samples
-from chipmill.model.schema import Choice, Status
+from chipmill.model.schema import Status
 
 _LINES_SHOWN = 5
 
 
-def by_seq(plan: Plan, values: Array, unused: Any) -> Array:
-    """Reorder a value for each table row."""
-    out = np.full(plan.schema.rows, unused, values.dtype)
-    out[plan.samples.seq] = values
-    return out
-
-
 def planned_columns(plan: Plan, chosen: Chosen) -> dict[str, Array]:
     """Return the columns that say where each row comes from, which a rerun compares."""
-    picks, rows = chosen.picks, plan.schema.rows
+    if not plan.recipe.layer.bands:
+        return chosen.frames.columns
     return {
-        "scene": picks.of_rows(picks.scene, rows, -1),
-        "choice": picks.of_rows(picks.reason, rows, Choice.NONE),
+        "scene": chosen.scene,
+        "choice": chosen.reason,
         "candidates": by_seq(plan, np.minimum(plan.candidates, 2**16 - 1).astype(np.uint16), 0),
         **chosen.frames.columns,
     }
 
 
-def row_status(plan: Plan, scene: Ints, unreadable: Iterable[int], merged: pa.Table) -> Array:
-    """Join what the merge found in the pixels with what the plan knows of every row."""
-    sceneless = np.where(np.isnan(plan.samples.x), Status.NO_COORDINATES, Status.UNCOVERED)
-    status = by_seq(plan, sceneless.astype(np.uint8), Status.UNUSED)
-    np.copyto(status, to_numpy(merged["status"], np.uint8), where=scene >= 0)
-    status[np.isin(scene, list(unreadable))] = Status.READ_ERROR
+def row_status(plan: Plan, chosen: Chosen, found: Array, unread: Bools) -> Array:
+    """Join what the merge `found` in the first layer with what the plan knows of every row."""
+    known = np.select(
+        [np.isnan(plan.samples.x), _undated(plan), ~plan.covered],
+        [Status.NO_COORDINATES, Status.NO_DATE, Status.UNCOVERED],
+        Status.OK,
+    )
+    status = by_seq(plan, known.astype(np.uint8), Status.UNUSED)
+    np.copyto(status, found, where=status == Status.OK)
+    if chosen.series:
+        status[chosen.series.cloudy & (chosen.scene < 0)] = Status.CLOUDY
+    status[unread] = Status.READ_ERROR
     return status
+
+
+def _undated(plan: Plan) -> Bools:
+    days, timed = plan.samples.days, plan.recipe.all_layers[0].timed
+    return np.isnat(days) if timed and days is not None else np.zeros(len(plan.samples.seq), bool)
 
 
 def user_table(plan: Plan) -> pa.Table:
     """Return the user's columns in SEQ order; unused rows are null."""
     places = by_seq(plan, np.arange(len(plan.samples.seq)), -1)
     table = plan.samples.columns.replace_schema_metadata()
-    if np.array_equal(places, np.arange(len(table))):
+    if not table.num_columns or np.array_equal(places, np.arange(len(table))):
         return table
     used = pa.py_buffer(np.packbits(places >= 0, bitorder="little"))
     return table.take(pa.Array.from_buffers(pa.int64(), len(places), [used, pa.py_buffer(places)]))
@@ -58,7 +59,12 @@ def user_table(plan: Plan) -> pa.Table:
 def lines_without_chips(plan: Plan) -> dict[str, str]:
     """Name the first few table rows of each kind as a person would look for them."""
     lost = np.isnan(plan.samples.x)
-    kinds = {"no_coordinates": lost, "uncovered": (plan.candidates == 0) & ~lost}
+    undated = _undated(plan) & ~lost
+    kinds = {
+        "no_coordinates": lost,
+        "no_date": undated,
+        "uncovered": ~(plan.covered | lost | undated),
+    }
     return {kind: _first_lines(plan.samples, rows) for kind, rows in kinds.items() if rows.any()}
 
 

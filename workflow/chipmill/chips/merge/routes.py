@@ -1,75 +1,76 @@
-"""Where each row's chip waits for the merge."""
+"""Where each of a layer's chips waits for the merge."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 import numpy as np
 
-from chipmill.chips.merge.shards import ShardJob
 from chipmill.chips.parts import Part
 from chipmill.errors import WorkError
-from chipmill.model.arrays import Floats, Ints
-from chipmill.model.recipe import Recipe
+from chipmill.model.arrays import Array, Ints
+from chipmill.model.layer import Layer
+from chipmill.model.picks import Picks, grouped
 from chipmill.model.records import SceneRecord
-from chipmill.store.reading import Store
-from chipmill.store.staging import Staging
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Origin:
+    """A part, and what its codes mean. Without a part, the earlier store has the rows."""
+
+    part: Part | None
+    record: SceneRecord
+    acquired: datetime | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Routes:
-    """Its arrays are by SEQ. Each part is looked into once, however many shards draw on it."""
+    """The picks that were cut. Their `scene` is a key of `origins`.
 
-    recipe: Recipe
-    scene: Ints  # -1 where there is nothing to merge
+    Each part is looked into once, however many shards draw on it.
+    """
+
+    layer: Layer
+    picks: Picks
     slot: Ints
-    cloud_fraction: Floats
-    parts: Mapping[int, tuple[Part, SceneRecord]]
-    earlier: Store | None
+    origins: Mapping[int, Origin]
+    common: SceneRecord  # the scale on which scenes meet in a composite
 
     @classmethod
-    def find(
-        cls,
-        recipe: Recipe,
-        scene: Ints,
-        parts: Mapping[int, Part],
-        records: Mapping[int, SceneRecord],
-        earlier: Store | None,
-    ) -> Routes:
-        """Rows of a scene that has no part are taken from `earlier`."""
-        slot, cloud = np.full(len(scene), -1, np.int32), np.full(len(scene), np.nan, np.float32)
-        for number, part in parts.items():
-            seq = part["seq"][:]
-            # A reused part may hold chips that now come from another scene, or of other rows.
-            ours = np.flatnonzero((seq < len(scene)) & (scene.take(seq, mode="clip") == number))
-            slot[seq[ours]] = ours
-            if "cloud" in part:
-                cloud[seq[ours]] = part["cloud"][:][ours] / recipe.size**2
-        partless = np.flatnonzero((scene >= 0) & (slot < 0))
-        lost = partless[np.isin(scene[partless], list(parts))] if earlier else partless
-        if len(lost):
-            raise WorkError(
-                f"SEQ {lost[0]} is missing from its scene's part. The parts are damaged: delete "
-                "the cache or the .partial folder, and run again."
-            )
-        if earlier:
-            cloud[partless] = earlier["cloud_fraction"][partless]
+    def find(cls, layer: Layer, picks: Picks, origins: Sequence[Origin]) -> Routes:
+        slot = np.full(len(picks), -1, np.int32)
+        for number, lines in grouped(picks.scene):
+            if part := origins[number].part:
+                slot[lines] = part.slots_of(seq := picks.seq[lines])
+                if len(lost := seq[part["seq"][:][slot[lines]] != seq]):
+                    raise WorkError(
+                        f"SEQ {lost[0]} is missing from its scene's part. The parts are damaged: "
+                        "delete the cache or the .partial folder, and run again."
+                    )
         # A task has no use for the histograms, and thousands of them would weigh it down.
-        both = {n: (part, replace(records[n], histogram=None)) for n, part in parts.items()}
+        light = [replace(each, record=replace(each.record, histogram=None)) for each in origins]
+        records = [each.record for each in light] or [SceneRecord()]
+        finest = max(records, key=lambda record: tuple(record.quantification))
+        common = replace(finest, offsets=[0] * len(layer.bands))
         return cls(
-            recipe=recipe, scene=scene, slot=slot, cloud_fraction=cloud, parts=both, earlier=earlier
+            layer=layer, picks=picks, slot=slot, origins=dict(enumerate(light)), common=common
         )
 
-    def job(self, staging: Staging, shard: int) -> ShardJob:
-        span = staging.schema.shard_range(shard)
-        scene, slot = self.scene[span.start : span.stop], self.slot[span.start : span.stop]
-        return ShardJob(
-            staging=staging,
-            shard=shard,
-            recipe=self.recipe,
-            scene=scene,
-            slot=slot,
-            parts={number: self.parts[number] for number in np.unique(scene[slot >= 0]).tolist()},
-            earlier=self.earlier if ((scene >= 0) & (slot < 0)).any() else None,
-        )
+    def __getitem__(self, lines: Array | slice) -> Routes:
+        picks = self.picks[lines]
+        origins = {number: self.origins[number] for number in np.unique(picks.scene).tolist()}
+        return replace(self, picks=picks, slot=self.slot[lines], origins=origins)
+
+    def of_rows(self, rows: range) -> Routes:
+        bounds = np.array([rows.start, rows.stop], self.picks.seq.dtype)
+        return self[slice(*np.searchsorted(self.picks.seq, bounds))]
+
+    def from_parts(self, name: str, otherwise: Array) -> Array:
+        """Return what each pick's part says of it, where it has such an array."""
+        values = otherwise.copy()
+        for number, lines in grouped(self.picks.scene):
+            if (part := self.origins[number].part) and name in part:
+                values[lines] = part[name][:][self.slot[lines]]
+        return values

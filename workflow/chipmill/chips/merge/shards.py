@@ -1,25 +1,30 @@
-"""Parts become shards of the final array."""
+"""Parts become shards of the final arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from chipmill.chips.cut.overlaps import BINS
+from chipmill.chips.cut.pieces import clear_table
 from chipmill.chips.merge import scaling
+from chipmill.chips.merge.compositing import Compositor
+from chipmill.chips.merge.routes import Routes
 from chipmill.chips.parts import Part
-from chipmill.model.arrays import Ints
+from chipmill.model.arrays import Array, Ints
 from chipmill.model.arrow import from_numpy
 from chipmill.model.codes import is_narrow
+from chipmill.model.layer import OBSERVATIONS, TENSORS
+from chipmill.model.picks import grouped
 from chipmill.model.recipe import Recipe
 from chipmill.model.records import SceneRecord
 from chipmill.runtime.threads import in_threads
 from chipmill.runtime.worker import Monitor
 from chipmill.store.reading import Store
 from chipmill.store.staging import Staging
-from chipmill.store.status import status_of
+from chipmill.store.status import has_pixels, status_of
 
 _STEP_BYTES = 2**22
 _TASK_BYTES = 2**28
@@ -27,14 +32,10 @@ _TASK_BYTES = 2**28
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ShardJob:
-    """Its arrays have an entry for each of the shard's rows."""
-
     staging: Staging
     shard: int
     recipe: Recipe
-    scene: Ints  # -1 for none
-    slot: Ints  # in that scene's part
-    parts: Mapping[int, tuple[Part, SceneRecord]]
+    routes: Sequence[Routes]  # for each layer, those of this shard's rows
     earlier: Store | None  # the last output, whose rows still hold for any scene without a part
 
 
@@ -44,45 +45,83 @@ def shards_at_once(shard_bytes: int) -> int:
 
 
 def merge_shards(jobs: Sequence[ShardJob]) -> dict[str, float]:
-    """Write shards, noting each row's status and valid fraction. Return the time it took."""
+    """Write shards, and return the time it took.
+
+    Each row's notes are its `status`, `valid` fraction and `empty` steps, as `<what> <layer>`.
+    """
     monitor = Monitor()
     list(in_threads(lambda job: _merge(job, monitor), jobs))
     return dict(monitor.seconds)
 
 
 def _merge(job: ShardJob, monitor: Monitor) -> None:
-    shard, order = _Shard(job), np.lexsort((job.slot, job.scene))
-    with monitor.stage("scale"):
-        for places in np.split(order, np.flatnonzero(np.diff(job.scene[order])) + 1):
-            number = int(job.scene[places[0]])
-            if number in job.parts:
-                shard.scale(places, *job.parts[number])
-            elif number >= 0 and job.earlier:
-                shard.copy(places, job.earlier)
-    with monitor.stage("write"), job.staging.writer(job.shard) as writer:
-        writer.extend(job.recipe.layer.name, shard.tensors)
-        writer.commit(
-            {"status": from_numpy(shard.status), "valid_fraction": from_numpy(shard.valid)}
-        )
+    notes: dict[str, Array] = {}
+    with job.staging.writer(job.shard) as writer:
+        for routes in job.routes:
+            name = routes.layer.name
+            with monitor.stage("scale" if routes.layer.composite == "best" else "composite"):
+                field = _Field(job, routes)
+            with monitor.stage("write"):
+                writer.extend(name, field.by_row(field.pixels))
+                if field.observations is not None:
+                    writer.extend(OBSERVATIONS, field.by_row(field.observations))
+            notes |= {f"{what} {name}": values for what, values in field.notes().items()}
+            del field
+        with monitor.stage("write"):
+            writer.commit({name: from_numpy(values) for name, values in notes.items()})
 
 
-class _Shard:
-    def __init__(self, job: ShardJob) -> None:
-        self._job, count, output = job, len(job.scene), job.recipe.output
-        self.tensors = np.zeros((count, *output.fixed_shape), output.dtype)
-        self.status, self.valid = np.zeros(count, np.uint8), np.zeros(count, np.float32)
+class _Field:
+    """One layer of one shard. Its arrays have an entry for each cell: a row at one step."""
+
+    def __init__(self, job: ShardJob, routes: Routes) -> None:
+        self._job, self._layer = job, routes.layer
+        self._rows = job.staging.schema.shard_range(job.shard)
+        layer, size, self._steps = routes.layer, job.recipe.size, job.recipe.steps_of(routes.layer)
+        count = len(self._rows) * self._steps
+        self.pixels = np.zeros((count, size, size, len(layer.bands)), layer.dtype)
+        if layer.blank:
+            self.pixels[:] = layer.blank
+        counted = layer.name == TENSORS and layer.timed
+        self.observations = np.zeros((count, size, size), np.uint8) if counted else None
         self._whole, self._some = np.zeros(count, np.int32), np.zeros(count, bool)
+        picks = routes.picks
+        cells = (picks.seq - self._rows.start).astype(np.int64) * self._steps + picks.step
+        if layer.composite != "best":
+            Compositor(routes, cells, size).write(self.pixels, self.observations, self._whole)
+            self._some = self._whole > 0
+            return
+        for number, lines in grouped(picks.scene):
+            lines, origin = lines[np.argsort(routes.slot[lines])], routes.origins[number]
+            if origin.part:
+                self._scale(cells[lines], routes.slot[lines], origin.part, origin.record)
+            elif job.earlier:
+                self._copy(cells[lines], job.earlier)
 
-    def scale(self, places: Ints, part: Part, record: SceneRecord) -> None:
-        recipe, slots, chips = self._job.recipe, self._job.slot[places], part["chips"]
-        raw, layer = chips.shard(0), recipe.layer
-        step = max(1, _STEP_BYTES // recipe.raw_chip_bytes(record.dtype))
+    def by_row(self, values: Array) -> Array:
+        timed = self._job.recipe.output(self._layer).steps
+        return values.reshape(-1, self._steps, *values.shape[1:]) if timed else values
+
+    def notes(self) -> dict[str, Array]:
+        whole, some = (each.reshape(-1, self._steps) for each in (self._whole, self._some))
+        valid = whole.sum(axis=1) / (self._job.recipe.size**2 * self._steps)
+        return {
+            "status": status_of(valid, some.sum(axis=1) > 0),
+            "valid": valid.astype(np.float32),
+            "empty": (~some).sum(axis=1).astype(np.uint16),
+        }
+
+    def _scale(self, places: Ints, slots: Ints, part: Part, record: SceneRecord) -> None:
+        layer, chips = self._layer, part["chips"]
+        raw = chips.shard(0)
+        step = max(1, _STEP_BYTES // raw[:, 0].nbytes)
         # Of thousands of scenes each has a few chips here, for which a table is too dear.
-        tabled = is_narrow(record.dtype) and len(slots) * recipe.size**2 >= BINS
+        tabled = is_narrow(record.dtype) and len(slots) * raw[0, 0].size >= BINS
         if tabled:
             # As plain bits, since numba has no float16 on the CPU.
-            out = self.tensors.view(f"u{self.tensors.itemsize}")
+            out = self.pixels.view(f"u{self.pixels.itemsize}")
             table = scaling.stored(layer, record, np.arange(BINS)[None]).view(out.dtype)
+        scl = part.get("scl")
 
         def convert(start: int) -> None:
             these, to = slots[start : start + step], places[start : start + step]
@@ -91,22 +130,26 @@ class _Shard:
             else:
                 some = raw[:, these]
                 values = scaling.stored(layer, record, some.reshape(len(some), -1))
-                self.tensors[to] = np.moveaxis(values.reshape(some.shape), 0, -1)
-                self._whole[to] = some.all(axis=0).sum(axis=(1, 2))
+                self.pixels[to] = np.moveaxis(values.reshape(some.shape), 0, -1)
+                self._whole[to] = np.count_nonzero(some.all(axis=0), axis=(1, 2))
                 self._some[to] = some.any(axis=(0, 2, 3))
+            if self.observations is not None:
+                clear = raw[:, these].all(axis=0)
+                if scl is not None:
+                    clear &= clear_table(layer.cloud_classes)[scl.shard(0)[these]]
+                    scl.release()
+                self.observations[to] = clear
             chips.release()
 
         list(in_threads(convert, range(0, len(slots), step)))
-        self.valid[places] = self._whole[places] / recipe.size**2
-        self.status[places] = status_of(self.valid[places], self._some[places])
 
-    def copy(self, places: Ints, store: Store) -> None:
-        job = self._job
-        rows = places + job.staging.schema.shard_range(job.shard).start
-        tensors = store[job.recipe.layer.name]
-        step = max(1, _STEP_BYTES // job.recipe.output.row_bytes)
+    def _copy(self, places: Ints, store: Store) -> None:
+        places = np.sort(places)
+        rows, tensors = places + self._rows.start, store[self._layer.name]
+        step = max(1, _STEP_BYTES // self.pixels[0].nbytes)
         for start in range(0, len(places), step):
-            self.tensors[places[start : start + step]] = tensors[rows[start : start + step]]
+            self.pixels[places[start : start + step]] = tensors[rows[start : start + step]]
             tensors.release()
-        self.status[places] = store["status"][rows]
-        self.valid[places] = store["valid_fraction"][rows]
+        share = store["valid_fraction"][rows].astype(np.float64)
+        self._whole[places] = np.rint(share * self._job.recipe.size**2)
+        self._some[places] = has_pixels(store["status"][rows])

@@ -1,24 +1,25 @@
-"""The plan: which scenes could serve each point, with all that can be checked before work."""
+"""Which scenes could serve each point, with all that can be checked before work."""
 
 from __future__ import annotations
 
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
+from chipmill.chips.plan.framing import around, mixed_pixel_sizes, reach_of
 from chipmill.chips.plan.locate import PointIndex, describe_transformation, project
 from chipmill.chips.plan.offers import Offers
 from chipmill.errors import InputError
 from chipmill.model.arrays import Bools, Floats, Ints
-from chipmill.model.codes import held_type
+from chipmill.model.frames import Frames
+from chipmill.model.grid import Grid
 from chipmill.model.recipe import Recipe
 from chipmill.model.samples import Samples
 from chipmill.model.scene import Scene
-from chipmill.model.schema import Schema
 
 log = logging.getLogger(__name__)
 
@@ -32,38 +33,42 @@ class Cover:
     points: Ints
     rows: Ints
     cols: Ints
+    holds: Bools  # False where it only touches the chip
 
     def only(self, keep: Bools) -> Cover:
-        return Cover(points=self.points[keep], rows=self.rows[keep], cols=self.cols[keep])
+        if keep.all():
+            return self
+        return Cover(**{each.name: getattr(self, each.name)[keep] for each in fields(self)})
+
+    def __add__(self, other: Cover) -> Cover:
+        names = (each.name for each in fields(self))
+        return Cover(**{n: np.concatenate((getattr(self, n), getattr(other, n))) for n in names})
 
 
-_NOTHING = Cover(
-    points=np.zeros(0, np.int32), rows=np.zeros(0, np.int32), cols=np.zeros(0, np.int32)
-)
+_NONE = np.zeros(0, np.int32)
+_NOTHING = Cover(points=_NONE, rows=_NONE, cols=_NONE, holds=_NONE.astype(bool))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
-    samples: Samples
-    recipe: Recipe
-    scenes: tuple[Scene, ...]  # those under some point or too damaged to tell, sorted by id
-    covers: tuple[Cover, ...]  # for each scene
+class Coverage:
+    scenes: tuple[Scene, ...] = ()  # those under some point or too damaged to tell, sorted by id
+    covers: tuple[Cover, ...] = ()  # for each scene
     candidates: Ints  # for each table row, the number of scenes under it
-    transformations: tuple[dict[str, Any], ...]
-    schema: Schema
+    transformations: tuple[dict[str, Any], ...] = ()
 
 
-def make_plan(
+def find_coverage(
     points: Samples,
     index: PointIndex | None,
     found: Offers,
+    frames: Frames | None,
     *,
     skip_unreadable: bool = False,
     allow_mixed_pixel_sizes: bool = False,
-) -> Plan:
-    """Raise InputError with every problem at once. No pixel is read."""
+) -> Coverage:
+    """Raise InputError with every problem at once. `frames` are any that are fixed already."""
     recipe = found.recipe
-    covers = _covers(points, index, found, recipe)
+    covers = _in_time(_covers(points, index, found, frames), points, found)
     listed = [
         (_with_needs(scene, recipe), covers.get(scene.id, _NOTHING)) for scene in found.scenes
     ]
@@ -81,28 +86,25 @@ def make_plan(
         elif len(cover.points) or (scene.unreadable and scene.grid is None):
             kept.append((scene, cover))
     scenes, its_covers = tuple(scene for scene, _ in kept), tuple(cover for _, cover in kept)
-    if not allow_mixed_pixel_sizes:
-        problems += _mixed_pixel_sizes(scenes)
+    if not allow_mixed_pixel_sizes and not recipe.resolution:
+        problems += mixed_pixel_sizes(
+            [(s.id, s.grid) for s in scenes if s.grid and not s.unreadable]
+        )
     if len(scenes) > MAX_SCENES:
         problems.append(
             f"{len(scenes):,} scenes are over the limit of {MAX_SCENES:,}. Use --dates."
         )
+    problems += _mixed_units(scenes, recipe)
     if not problems and not kept:
-        problems.append(_nothing_covered(points, found, recipe))
+        problems.append(_nothing_covered(points, index, found))
     if problems:
         raise InputError(*problems, *(fault for scene in scenes for fault in scene.unreadable))
     whole = len(kept) == sum(not scene.problems and bool(len(c.points)) for scene, c in listed)
-    if recipe.layer.scale == "raw":
-        dtype = held_type(*{scene.held for scene in scenes if scene.bands})
-        recipe = replace(recipe, layer=replace(recipe.layer, dtype=dtype))
-    return Plan(
-        samples=points,
-        recipe=recipe,
+    return Coverage(
         scenes=scenes,
         covers=its_covers,
         candidates=served if whole else _count(its_covers, points),
         transformations=tuple(_transformations(points, scenes, its_covers)),
-        schema=Schema.plan(int(points.seq.max()) + 1, (recipe.output,)),
     )
 
 
@@ -118,34 +120,76 @@ def _count(covers: Sequence[Cover], points: Samples) -> Ints:
 
 
 def _covers(
-    points: Samples, index: PointIndex | None, found: Offers, recipe: Recipe
+    points: Samples, index: PointIndex | None, found: Offers, frames: Frames | None
 ) -> dict[str, Cover]:
-    covers = {}
+    """A scene serves the points on it. For an area or a composite, also the chips it touches."""
+    covers, recipe = {}, found.recipe
+    touching = bool(recipe.stride) or recipe.layer.composite != "best"
+    reach = reach_of(frames, recipe.size) if frames is not None and touching else 0
+
+    def searched(crs: str, grid: Grid) -> tuple[str, Grid]:
+        # A frame from another UTM zone is turned a little.
+        pixels = math.ceil(0.6 * recipe.size) * touching
+        return crs, around(crs, grid, reach) if reach else grid.widened(pixels, pixels)
+
     if index is not None:
         places = {
             scene.id: (scene.crs, scene.grid)
             for scene in found.scenes
             if scene.id in found.offered and scene.crs and scene.grid
         }
-        by_place = {}
-        for place, located in index.locate(list(places.values())).items():
-            rows, cols = recipe.origins(place[1], located.x, located.y)
-            by_place[place] = Cover(points=located.points, rows=rows, cols=cols)
+        wider = {place: searched(*place) for place in dict.fromkeys(places.values())}
+        located, by_place = index.locate(list(wider.values())), {}
+        for (crs, grid), place in wider.items():
+            if near := located.get(place):
+                rows, cols = recipe.origins(grid, near.x, near.y)
+                holds = grid.contains(near.x, near.y) if touching else np.ones(len(rows), bool)
+                cover = Cover(points=near.points, rows=rows, cols=cols, holds=holds)
+                if frames is not None:
+                    cover = _on_frames(cover, frames[points.seq[near.points]], crs, grid, recipe)
+                by_place[crs, grid] = cover
         covers = {name: by_place[place] for name, place in places.items() if place in by_place}
-    for scene, its_points in _named_points(points, found):
-        named, free = (
-            _named_cover(points, its_points, scene, recipe),
-            covers.get(scene.id, _NOTHING),
-        )
-        covers[scene.id] = Cover(
-            points=np.concatenate((free.points, named.points)),
-            rows=np.concatenate((free.rows, named.rows)),
-            cols=np.concatenate((free.cols, named.cols)),
-        )
+    for scene, its_points in named_points(points, found):
+        named = _named_cover(points, its_points, scene, recipe)
+        if frames is not None:
+            named = named.only(frames.system[points.seq[named.points]] >= 0)
+        covers[scene.id] = covers.get(scene.id, _NOTHING) + named
     return covers
 
 
-def _named_points(points: Samples, found: Offers) -> Iterator[tuple[Scene, Ints]]:
+def _on_frames(cover: Cover, frames: Frames, crs: str, grid: Grid, recipe: Recipe) -> Cover:
+    """Keep the rows that have a frame, with a pixel on the grid."""
+    edges = np.array([0.5, recipe.size - 0.5])
+    x, y = frames[~cover.holds].places(crs, edges.repeat(2), np.tile(edges, 2))
+    keep = frames.system >= 0
+    keep[~cover.holds] &= (
+        (x.max(axis=1) >= grid.west)
+        & (x.min(axis=1) < grid.east)
+        & (y.max(axis=1) > grid.south)
+        & (y.min(axis=1) <= grid.north)
+    )
+    return cover.only(keep)
+
+
+def _in_time(covers: dict[str, Cover], points: Samples, found: Offers) -> dict[str, Cover]:
+    """Keep each row's scenes of its own range, if one of them holds its point."""
+    steps, times = found.recipe.steps, {scene.id: scene.acquired for scene in found.scenes}
+    if steps.by_row:
+        covers = {
+            name: cover.only(steps.of(times[name], points.days, cover.points) >= 0)
+            for name, cover in covers.items()
+        }
+    if found.recipe.stride or found.recipe.layer.composite == "best":
+        return covers
+    held = np.zeros(len(points.seq), bool)
+    distinct = {id(cover): cover for cover in covers.values()}
+    for cover in distinct.values():
+        held[cover.points[cover.holds]] = True
+    kept = {key: cover.only(held[cover.points]) for key, cover in distinct.items()}
+    return {name: kept[id(cover)] for name, cover in covers.items()}
+
+
+def named_points(points: Samples, found: Offers) -> Iterator[tuple[Scene, Ints]]:
     """Yield each scene that the tile column names, with its rows that have a position."""
     if points.tile is None:
         return
@@ -164,13 +208,13 @@ def _named_points(points: Samples, found: Offers) -> Iterator[tuple[Scene, Ints]
 def _named_cover(points: Samples, which: Ints, scene: Scene, recipe: Recipe) -> Cover:
     """A named tile serves any chip that touches it, wherever the point itself lies."""
     if scene.grid is None or scene.crs is None:
-        return Cover(points=which, rows=np.zeros_like(which), cols=np.zeros_like(which))
+        return Cover(points=which, rows=0 * which, cols=0 * which, holds=which >= 0)
     x, y = points.x[which], points.y[which]
     project(points.crs or scene.crs, scene.crs, x, y)
     rows, cols = recipe.origins(scene.grid, x, y)
     touching = (rows > -recipe.size) & (rows < scene.grid.height)
     touching &= (cols > -recipe.size) & (cols < scene.grid.width)
-    return Cover(points=which, rows=rows, cols=cols).only(touching)
+    return Cover(points=which, rows=rows, cols=cols, holds=touching).only(touching)
 
 
 def _with_needs(scene: Scene, recipe: Recipe) -> Scene:
@@ -192,25 +236,29 @@ def _with_lines(problems: Sequence[str], cover: Cover, points: Samples) -> list[
     return [f"{line}{more}: {problem}" for problem in problems]
 
 
-def _mixed_pixel_sizes(scenes: Sequence[Scene]) -> list[str]:
-    sizes = [
-        (s.id, s.grid.pixel_width, s.grid.pixel_height)
+def _mixed_units(scenes: Sequence[Scene], recipe: Recipe) -> list[str]:
+    layer = recipe.layer
+    if layer.scale != "raw" or not (recipe.steps.every or layer.composite != "best"):
+        return []
+    kinds = {
+        tuple((b.offset, b.quantification) for b in s.bands): s.id
         for s in scenes
-        if s.grid and not s.unreadable
+        if not s.unreadable
+    }
+    if len(kinds) < 2:
+        return []
+    return [
+        f"{' and '.join([*kinds.values()][:2])} differ in offset or scale, so their raw values "
+        "cannot meet in one row. Use --dtype int16 in place of --scale raw."
     ]
-    for other in sizes[1:]:
-        if not all(
-            math.isclose(a, b, rel_tol=1e-6) for a, b in zip(sizes[0][1:], other[1:], strict=True)
-        ):
-            both = " and ".join(f"{name} has {w:g} × {h:g}" for name, w, h in (sizes[0], other))
-            return [
-                f"The scenes' pixel sizes differ ({both}), so their chips would span different "
-                "ground. Leave some out, or set `allow_mixed_pixel_sizes: true` in a config."
-            ]
-    return []
 
 
-def _nothing_covered(points: Samples, found: Offers, recipe: Recipe) -> str:
+def _nothing_covered(points: Samples, index: PointIndex | None, found: Offers) -> str:
+    if any(len(cover.points) for cover in _covers(points, index, found, None).values()):
+        return (
+            f"{points.source}: no row has a scene within its range of dates. Check the dates, "
+            "--before and --after."
+        )
     crs = points.crs if points.crs and len(points.crs) < 40 else "each tile's CRS"
     message = (
         f"{points.source}: no point lies on any scene. {points.x_name} runs {_span(points.x)} and "
@@ -220,7 +268,7 @@ def _nothing_covered(points: Samples, found: Offers, recipe: Recipe) -> str:
     index = None
     if points.crs is not None:
         index = PointIndex(swapped.x, swapped.y, points.crs, ~np.isnan(swapped.x))
-    if any(len(cover.points) for cover in _covers(swapped, index, found, recipe).values()):
+    if any(len(cover.points) for cover in _covers(swapped, index, found, None).values()):
         return message + (
             f"With x and y swapped some do: pass --x {points.y_name} --y {points.x_name}."
         )

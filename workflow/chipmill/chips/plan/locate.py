@@ -5,25 +5,25 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from pyproj import CRS, Transformer
+from pyproj import CRS
 from pyproj.exceptions import ProjError
 from pyproj.transformer import AreaOfInterest, TransformerGroup
 
-from chipmill.errors import InputError
+from chipmill.model import projection
 from chipmill.model.arrays import Bools, Floats, Ints
 from chipmill.model.grid import Grid
-from chipmill.runtime import limits
+from chipmill.model.projection import transformer, units
+from chipmill.runtime.threads import in_threads
 
 Bounds = tuple[float, float, float, float]  # west, south, east, north
 
 _CELLS = 255  # on each axis, so that a cell's number fits 16 bits and sorts in linear time
 _STEP = 2**16
+_VAST_METRES = 2e6
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,27 +35,10 @@ class Located:
     y: Floats
 
 
-@lru_cache(maxsize=256)
-def transformer(source: str, target: str) -> Transformer:
-    try:
-        return Transformer.from_crs(source, target, always_xy=True)
-    except ProjError as error:
-        raise InputError(
-            f"The points' CRS ({source}) cannot be converted to {target}: {error}. Check --crs."
-        ) from error
-
-
 def project(source: str, target: str, x: Floats, y: Floats) -> None:
     """Convert positions in place, on every core. Impossible ones become infinite."""
-    if source == target:
-        return
-    convert = transformer(source, target).transform
-    if len(x) <= _STEP:
-        convert(x, y, inplace=True)
-        return
-    with ThreadPoolExecutor(limits.cores()) as pool:
-        steps = (slice(start, start + _STEP) for start in range(0, len(x), _STEP))
-        list(pool.map(lambda some: convert(x[some], y[some], inplace=True), steps))
+    steps = [slice(start, start + _STEP) for start in range(0, len(x), _STEP)]
+    list(in_threads(lambda some: projection.project(source, target, x[some], y[some]), steps))
 
 
 class PointIndex:
@@ -80,7 +63,9 @@ class PointIndex:
 
     def _cell_runs(self, crs: str, bounds: Bounds) -> tuple[Ints, Ints]:
         """Return runs of cells, as starts and stops, that surely hold all points in the bounds."""
-        if crs != self._crs:
+        if crs != self._crs and _is_vast(crs, bounds):
+            bounds = (np.nan,) * 4
+        elif crs != self._crs:
             try:
                 reverse = transformer(self._crs, crs).transform_bounds
                 bounds = reverse(*bounds, densify_pts=5, direction="INVERSE")
@@ -143,6 +128,11 @@ class PointIndex:
                 if (inside := grid.contains(its_x, its_y)).any():
                     found[grid] = Located(points=its[inside], x=its_x[inside], y=its_y[inside])
         return found
+
+
+def _is_vast(crs: str, bounds: Bounds) -> bool:
+    """The edges of a continent's box say little of where its inside lands in another CRS."""
+    return max(bounds[2] - bounds[0], bounds[3] - bounds[1]) * units(crs)[1] > _VAST_METRES
 
 
 def describe_transformation(source: str, target: str, x: Floats, y: Floats) -> dict[str, Any]:

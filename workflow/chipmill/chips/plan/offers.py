@@ -56,15 +56,13 @@ def open_offers(
 ) -> Offers:
     """What `bands` mean, and so the recipe, depends on the scenes' family."""
     if not products and points.tile is None:
-        raise InputError(
-            f"{points.source} has no tile column such as TCI_FILENAME, so say where the imagery "
-            "is with --scenes."
-        )
+        return Offers(recipe=recipe_for(()), scenes=(), named=(), offered=frozenset())
     named = scenes.products_named(points.tile_names, folder=points.folder, products=products)
     offered = [product for product in products if index and _may_matter(product, index)]
     wanted = {p.id: p for p in (*offered, *named) if not isinstance(p, str)}
     recipe = recipe_for(scenes.resolve_bands(bands, wanted.values()))
-    found = {scene.id: scene for scene in _open_within_dates([*wanted.values()], recipe.layer)}
+    opened = _open_within_dates([*wanted.values()], recipe.layer, recipe.steps.span(points.days))
+    found = {scene.id: scene for scene in opened}
     ids = []
     for name, product in zip(points.tile_names, named, strict=True):
         if isinstance(product, str):
@@ -83,9 +81,11 @@ def _may_matter(product: scenes.Product, index: PointIndex) -> bool:
     return not (product.remote and product.bbox) or index.any_near("EPSG:4326", product.bbox)
 
 
-def _open_within_dates(products: list[scenes.Product], layer: Layer) -> list[Scene]:
+def _open_within_dates(
+    products: list[scenes.Product], layer: Layer, span: tuple[str | None, str | None]
+) -> list[Scene]:
     """Unless an item or the like has stated its date, a product must be opened to tell it."""
-    first, last = layer.dates
+    first, last = span
 
     def within(time: datetime | None) -> bool:
         return time is not None and (first or "") <= time.date().isoformat() <= (last or "A")
@@ -104,12 +104,12 @@ def _open_within_dates(products: list[scenes.Product], layer: Layer) -> list[Sce
         return found
     times = {p.id: p.acquired for p in products} | {scene.id: scene.acquired for scene in found}
     for name in (name for name, time in times.items() if time is None):
-        log.warning("%s has no date, so --dates passes over it.", name)
+        log.warning("%s has no date, so a range of dates passes over it.", name)
     if not (kept := [scene for scene in found if within(scene.acquired)]):
         days = [time.date() for time in times.values() if time]
-        span = f"run from {min(days)} to {max(days)}" if days else "have no dates"
+        held = f"run from {min(days)} to {max(days)}" if days else "have no dates"
         raise InputError(
-            f"--dates {first or '..'}/{last or '..'} leaves no scene; the scenes {span}."
+            f"The range {first or '..'}/{last or '..'} leaves no scene; the scenes {held}."
         )
-    log.info("--dates keeps %d of %s.", len(kept), counted(len(products), "scene"))
+    log.info("The range of dates keeps %d of %s.", len(kept), counted(len(products), "scene"))
     return kept

@@ -10,14 +10,12 @@ import numpy as np
 from chipmill.datasets.exporters.selection import Selection
 from chipmill.errors import InputError
 from chipmill.model.arrays import Array
-from chipmill.model.records import scene_record
+from chipmill.model.frames import GRID_COLUMNS, Frames
 from chipmill.model.schema import Field
 from chipmill.progress import phase
-from chipmill.store.reading import Store
+from chipmill.store.places import band_titles, frames_of
 
 FILE_NAMES = r"\d{6,}(_.+)?\.tif(\.aux\.xml)?"
-
-_GRID = ("west", "north", "pixel_width", "pixel_height")
 
 
 def write_geotiffs(selection: Selection, folder: Path) -> None:
@@ -26,49 +24,55 @@ def write_geotiffs(selection: Selection, folder: Path) -> None:
     A row's grid is that of the store's first field. Its other images cover the same ground.
     """
     store = selection.store
-    images = [f for f in store.schema.fields if f.role != "data" and len(f.shape) == 3]
+    images = [f for f in store.schema.fields if f.is_picture]
     chosen = [spec for spec in images if spec.name in selection.names]
     if not chosen or (selection.named and len(chosen) < len(selection.names)):
         raise InputError(
             f"A GeoTIFF holds an image or a mask. {store.path} has: "
             f"{', '.join(spec.name for spec in images) or 'none'}."
         )
-    grids = _grids(selection)
+    frames = _frames(selection)
     with phase("Exporting", len(selection.rows)) as advance:
-        for seq, (west, north, width, height) in zip(selection.rows, grids, strict=True):
-            rows, cols, _ = store[images[0].name][seq].shape
+        for place, seq in enumerate(selection.rows):
+            west, north, width, height = (getattr(frames, name)[place] for name in GRID_COLUMNS)
+            rows, cols, _ = _bands_last(store[images[0].name][seq], images[0]).shape
             for spec in chosen:
-                pixels = store[spec.name][seq]
+                pixels = _bands_last(store[spec.name][seq], spec)
                 x, y = width * (cols / pixels.shape[1]), height * (rows / pixels.shape[0])
                 name = f"{seq:06d}.tif" if len(images) == 1 else f"{seq:06d}_{spec.name}.tif"
-                data = _encode(pixels, spec, _crs(store, seq), (x, 0, west, 0, -y, north))
+                crs, names = frames.systems[frames.system[place]], band_titles(store, spec)
+                data = _encode(pixels, spec, names, crs, (x, 0, west, 0, -y, north))
                 (folder / name).write_bytes(data)
                 if not spec.ragged:
                     store[spec.name].release()
             advance(1)
 
 
-def _grids(selection: Selection) -> Array:
+def _bands_last(pixels: Array, spec: Field) -> Array:
+    """Each step's channels become further bands."""
+    pixels = np.moveaxis(pixels, 0, 2) if spec.steps else pixels
+    return pixels.reshape(*pixels.shape[:2], -1)
+
+
+def _frames(selection: Selection) -> Frames:
     store = selection.store
-    if any(name not in store for name in ("epsg", *_GRID)):
+    if any(name not in store for name in ("epsg", *GRID_COLUMNS)):
         raise InputError(f"{store.path} has no georeference. Export it to .npz or TFRecords.")
-    grids = np.column_stack([store[name][selection.rows] for name in _GRID])
-    if (unplaced := selection.rows[np.isnan(grids).any(axis=1)]).size:
+    frames = frames_of(store)[selection.rows]
+    if (unplaced := selection.rows[np.isnan(frames.west)]).size:
         raise InputError(
             f"{store.path}: row {unplaced[0]} has no georeference. Choose others with --rows."
         )
-    return grids
+    if (unknown := selection.rows[frames.system < 0]).size:
+        raise InputError(
+            f"{store.path}: the CRS of row {unknown[0]} has no EPSG code, so it is unknown."
+        )
+    return frames
 
 
-def _crs(store: Store, seq: int) -> str:
-    if epsg := store["epsg"][seq]:
-        return f"EPSG:{epsg}"
-    if "scene" not in store:
-        raise InputError(f"{store.path}: the CRS of row {seq} has no EPSG code, so it is unknown.")
-    return str(scene_record(store.attributes, store["scene"][seq]).crs)
-
-
-def _encode(pixels: Array, spec: Field, crs: str, transform: tuple[Any, ...]) -> bytes:
+def _encode(
+    pixels: Array, spec: Field, names: list[str], crs: str, transform: tuple[Any, ...]
+) -> bytes:
     """Encode in memory, since GDAL may only log a full disk."""
     from rasterio import Affine, MemoryFile
 
@@ -84,12 +88,14 @@ def _encode(pixels: Array, spec: Field, crs: str, transform: tuple[Any, ...]) ->
             dtype=dtype,
             crs=crs,
             transform=Affine(*transform),
-            nodata=spec.nodata,
+            nodata=np.nan
+            if spec.axes and spec.nodata is None and "float" in dtype
+            else spec.nodata,
             compress="deflate",
             # Left alone, GDAL would call the last of four 8-bit bands alpha.
-            photometric="RGB" if spec.channels == ("red", "green", "blue") else "MINISBLACK",
+            photometric="RGB" if names == ["red", "green", "blue"] else "MINISBLACK",
         ) as dataset:
             dataset.write(np.moveaxis(pixels, -1, 0).astype(dtype))
-            if spec.channels:
-                dataset.descriptions = spec.channels
+            if names:
+                dataset.descriptions = names
         return memory.read()

@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from chipmill.datasets.exporters import arrays, geotiffs, records
+from chipmill.datasets.exporters import arrays, geotiffs, records, tables
 from chipmill.datasets.exporters.selection import select
 from chipmill.errors import InputError
 from chipmill.model.arrays import Ints
 from chipmill.store.reading import Store
 from chipmill.store.writing import check_space, disk_errors, replacing, sync, unique
 
-_FORMATS = ("npz", "npy", "tfrecord", "geotiff")
+_FILES = ("npz", "npy", "parquet", "gpkg")
+_FORMATS = (*_FILES, "tfrecord", "geotiff")
 
 
 def export(
@@ -32,8 +34,8 @@ def export(
 ) -> Path:
     """Write a store, or some of it, for other programs. Memory use is bounded.
 
-    `out` is a `.npz` or `.npy` file, or a folder for the `format` "tfrecord" or "geotiff".
-    `split` and `rows` (SEQ numbers) choose rows; `fields` chooses arrays. Returns the output.
+    `out` is a `.npz`, `.npy`, `.parquet` or `.gpkg` file, or a folder for the `format` "tfrecord"
+    or "geotiff". `split` and `rows` (SEQ numbers) choose rows; `fields` chooses arrays.
     """
     store = store if isinstance(store, Store) else Store(store)
     target = _target(out, store)
@@ -41,17 +43,27 @@ def export(
     if records_per_file < 1:
         raise InputError(f"--records-per-file must be at least 1, not {records_per_file}.")
     selection = select(store, split=split, rows=rows, fields=fields)
-    if kind in ("npz", "npy"):
+    if kind in _FILES:
         _check_file(target, overwrite)
     else:
         _check_folder(target, (records if kind == "tfrecord" else geotiffs).FILE_NAMES, overwrite)
         selection = selection.with_pixels()
-    check_space(target, sum(map(selection.nbytes, selection.names)))
+    held = tables.vectors(selection) if kind in ("parquet", "gpkg") else selection.names
+    check_space(target, sum(map(selection.nbytes, held)))
     with disk_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         if kind in ("npz", "npy"):
             with replacing(target) as path:
                 (arrays.write_npz if kind == "npz" else arrays.write_npy)(selection, path)
+        elif kind == "parquet":
+            with replacing(target) as path:
+                tables.write_parquet(selection, path)
+        elif kind == "gpkg":
+            # GDAL wants the suffix, and keeps a journal beside the file.
+            with tempfile.TemporaryDirectory(".tmp", ".", target.parent) as scratch:
+                tables.write_package(selection, path := Path(scratch, "rows.gpkg"), "rows")
+                sync(path)
+                path.replace(target)
         else:
             with _replacing_folder(target) as folder:
                 if kind == "tfrecord":
@@ -76,13 +88,14 @@ def _target(out: str | os.PathLike[str], store: Store) -> Path:
 def _format(given: str | None, target: Path) -> str:
     suffix = target.suffix.lower().removeprefix(".")
     kind = suffix if given is None else given.lower()
-    if given is None and kind not in ("npz", "npy"):
+    if given is None and kind not in _FILES:
         raise InputError(
-            f"{target}: name a .npz or .npy file, or a folder with --format tfrecord or geotiff."
+            f"{target}: name a .npz, .npy, .parquet or .gpkg file, or a folder with --format "
+            "tfrecord or geotiff."
         )
     if kind not in _FORMATS:
         raise InputError(f"There is no format {given!r}. Choose from: {', '.join(_FORMATS)}.")
-    if suffix in ("npz", "npy") and suffix != kind:
+    if suffix in _FILES and suffix != kind:
         raise InputError(f"{target} is named as .{suffix}, but the format is {kind}. Change one.")
     return kind
 

@@ -34,6 +34,11 @@ def _records(selection: Selection) -> Iterator[bytes]:
         record = example.Example()
         record.put_number("seq", seq)
         for name, value in zip(selection.names, values, strict=True):
+            if value.dtype.kind == "M":  # as seconds since 1970
+                value = value.astype("int64")
+            if name not in fields and value.ndim:
+                record.put_array(name, value)
+                continue
             if name not in fields:
                 record.put_number(name, value)
                 continue

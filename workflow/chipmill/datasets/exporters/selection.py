@@ -94,7 +94,7 @@ def select(
         fields = [fields]
     companions = ["label", *(f"{name}_white_level" for name in store.fields)]
     names = fields or [*store.fields, *(name for name in companions if name in store)]
-    if unknown := [name for name in names if name not in store]:
+    if unknown := [name for name in names if name not in (*store.fields, *store.columns)]:
         raise InputError(
             f"{store.path} has no {', '.join(unknown)}. "
             f"It has: {', '.join([*store.fields, *store.columns])}."

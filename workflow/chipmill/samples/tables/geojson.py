@@ -41,7 +41,7 @@ def read_json(path: Path, source: str) -> Table:
     table = _records([_properties(item) for item in items], source, "feature")
     geometries = [item.get("geometry") for item in items]
     given = np.array([geometry not in (None, {}) for geometry in geometries], bool)
-    return with_shapes(table, np.array(list(map(to_shape, geometries))), given, crs, table)
+    return with_shapes(table, np.array(list(map(to_shape, geometries))), given, crs)
 
 
 def with_geojson_cells(table: Table, name: str) -> Table:
@@ -53,7 +53,7 @@ def with_geojson_cells(table: Table, name: str) -> Table:
         raise InputError(f"{table.source}: the cells of {name} do not all state one CRS.")
     given = np.array([cell not in ("", "null") for cell in cells], bool)
     shapes = np.array(list(map(to_shape, documents)))
-    return with_shapes(table, shapes, given, next(iter(stated), None), table)
+    return with_shapes(table, shapes, given, next(iter(stated), None))
 
 
 def _cell(text: str) -> Any:

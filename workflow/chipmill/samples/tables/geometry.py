@@ -1,4 +1,4 @@
-"""Turn a column of geometries into two columns of coordinates."""
+"""Turn a column of geometries into two columns of coordinates, or into shapes."""
 
 from __future__ import annotations
 
@@ -29,15 +29,9 @@ def with_points(table: Table, name: str, x: Floats, y: Floats, crs: str | None) 
     )
 
 
-def other_shapes(table: Table, rows: Ints, kind: str) -> str:
-    return (
-        f"{table.where(rows)}: the geometry is a {kind}, not one point. Give one point for each "
-        "chip (such as the centroid), or name coordinate columns with --x and --y."
-    )
-
-
-def with_other_shapes(table: Table, rows: Ints, kind: str) -> Table:
-    return replace(table, geometry=Geometry(problem=other_shapes(table, rows, kind)))
+def _with_problem(table: Table, rows: Ints, fault: str) -> Table:
+    problem = f"{table.where(rows)}: {fault}, or name coordinate columns with --x and --y."
+    return replace(table, geometry=Geometry(problem=problem))
 
 
 def with_geometry(table: Table, name: str, crs: str | None) -> Table:
@@ -48,36 +42,37 @@ def with_geometry(table: Table, name: str, crs: str | None) -> Table:
     if pa.types.is_struct(column.type):
         x, y = (to_numpy(pc.struct_field(column, axis), np.float64, np.nan) for axis in "xy")
     elif pa.types.is_nested(column.type):
-        return with_other_shapes(table, np.arange(len(table)), "line, polygon or set of points")
+        fault = "lines and polygons in GeoArrow's encoding are not read. Save them as WKB"
+        return _with_problem(table, np.arange(len(table)), fault)
     else:
         import shapely
 
         cells = column.cast(pa.large_binary()).to_numpy()
         shapes = shapely.from_wkb(cells, on_invalid="ignore")
-        return with_shapes(_without(table, name), shapes, cells.astype(bool), crs, otherwise=table)
-    return with_points(_without(table, name), "geometry", x, y, crs)
+        return with_shapes(table, shapes, cells.astype(bool), crs, name)
+    return with_points(without(table, name), "geometry", x, y, crs)
 
 
 def with_shapes(
-    table: Table, shapes: Array, given: Bools, crs: str | None, otherwise: Table
+    table: Table, shapes: Array, given: Bools, crs: str | None, column: str | None = None
 ) -> Table:
-    """Take shapely's points, or sets of one. A shape that was `given` but is None is malformed."""
+    """Take shapely's shapes in place of a column. One that was `given` but is None is malformed."""
     import shapely
 
+    if len(rows := np.flatnonzero(given & shapely.is_missing(shapes))):
+        return _with_problem(table, rows, "the geometry is a malformed value. Mend it")
     parts = shapely.get_num_coordinates(shapes)
-    kinds = shapely.GeometryType.POINT, shapely.GeometryType.MULTIPOINT
-    others = (parts > 1) | (given & shapely.is_missing(shapes))
-    others |= (parts == 1) & ~np.isin(shapely.get_type_id(shapes), kinds)
-    if len(rows := np.flatnonzero(others)):
-        return with_other_shapes(
-            otherwise, rows, getattr(shapes[rows[0]], "geom_type", "malformed value")
-        )
+    if (parts > 1).any():
+        return replace(table, geometry=Geometry(shapes=shapes, crs=crs, column=column))
+    table = without(table, column)
     x, y = np.full((2, len(shapes)), np.nan)
     x[parts == 1], y[parts == 1] = shapely.get_coordinates(shapes).T
     return with_points(table, "geometry", x, y, crs)
 
 
-def _without(table: Table, name: str) -> Table:
+def without(table: Table, name: str | None) -> Table:
+    if name is None:
+        return table
     index = table.columns.column_names.index(name)
     header = table.header[:index] + table.header[index + 1 :]
     return replace(table, columns=table.columns.remove_column(index), header=header)

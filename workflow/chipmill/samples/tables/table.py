@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from chipmill.model.arrays import Bools, Ints
+from chipmill.model.arrays import Array, Bools, Ints
 from chipmill.model.arrow import from_numpy
 from chipmill.samples.tables.cells import is_empty, only
 
@@ -19,11 +19,13 @@ _LINES_SHOWN = 5
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Geometry:
-    """Points are held as two columns of floats; other shapes give a `problem` instead."""
+    """Points are held as two columns of floats. With lines or polygons, all are `shapes`."""
 
     x: str = ""
     y: str = ""
     crs: str | None = None
+    shapes: Array | None = None  # shapely's, or None for a row without one
+    column: str | None = None  # the one that they were read from, if the table still has it
     problem: str | None = None
 
 
@@ -76,7 +78,10 @@ class Table:
             columns = self.columns.slice(rows[0], len(rows))
         else:
             columns = self.columns.filter(from_numpy(wanted))
-        return replace(self, columns=columns, lines=self.lines[rows])
+        geometry = self.geometry
+        if geometry and geometry.shapes is not None:
+            geometry = replace(geometry, shapes=geometry.shapes[rows])
+        return replace(self, columns=columns, lines=self.lines[rows], geometry=geometry)
 
     def empty_rows(self) -> Bools:
         empty = np.ones(len(self), bool)

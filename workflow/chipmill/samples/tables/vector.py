@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def read_vector(path: Path, source: str, layer: str | None) -> Table:
-    """Read the named layer, or the only one of points."""
+    """Read the named layer, or the only one of points, or else the only one of shapes."""
     pyogrio = require("pyogrio", "vector")
     if path.suffix.lower() == ".shp":
         _check_shapefile(path, source)
@@ -78,4 +78,5 @@ def _is_valid(cells: pa.Table) -> bool:
 def _choose_layer(layers: Any, asked: str | None, source: str) -> str:
     kinds = {str(name): str(kind) for name, kind in layers}
     points = [name for name, kind in kinds.items() if "Point" in kind or kind == "Unknown"]
-    return choose_sheet(list(kinds), points, asked, source, "layer")
+    shapes = [name for name, kind in kinds.items() if kind != "None"]
+    return choose_sheet(list(kinds), points or shapes, asked, source, "layer")

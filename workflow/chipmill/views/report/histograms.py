@@ -62,8 +62,9 @@ def band_histograms(store: Store) -> Histograms:
             if len(images) > 1 and pixels.shape[1] > 1:
                 title += f": {name}"
             colour = _COLOURS.get(name, _COLOURS.get(spec.name, "#6f8790"))
-            good = np.isfinite(values) & (values != 0 if pictures.is_chips(store) else True)
-            if good.any() and pictures.is_chips(store):
+            cut = pictures.is_chips(store) and spec.name == "tensors"
+            good = np.isfinite(values) & (values != 0 if cut else True)
+            if good.any() and cut:
                 charts.append(
                     _band_chart(store, channel, title, colour, values[good], sources[good])
                 )
@@ -78,7 +79,7 @@ def _sample(store: Store, spec: Field, rows: Ints) -> tuple[Floats, Ints]:
     each = _PIXELS // len(rows) + 1
     taken = []
     for image in (array[row] for row in rows) if spec.ragged else array[rows]:
-        pixels = image.reshape(-1, image.shape[2] if image.ndim == 3 else 1)
+        pixels = image.reshape(-1, image.shape[-1] if len(spec.picture) == 3 else 1)
         if len(pixels) > each:
             pixels = pixels[rng.integers(0, len(pixels), each)]
         taken.append(pixels[pictures.holds_data(spec, pixels)])

@@ -12,6 +12,7 @@ import numpy as np
 from chipmill.model.arrays import Array, Floats
 from chipmill.model.records import SceneRecord, scene_records
 from chipmill.model.schema import Status
+from chipmill.store.places import centres_of
 from chipmill.store.reading import Store
 from chipmill.views.pictures import STATUS_COLOURS, data_uri
 
@@ -83,7 +84,7 @@ def _wrap(lon: Any) -> Any:
 
 def draw_map(store: Store, table: pa.Table, states: Mapping[str, str]) -> Map | None:
     """Return the map, or None if nothing has a position. `states` classes each scene by its id."""
-    lon, lat = _chip_centres(store)
+    lon, lat = centres_of(store)
     outlines = _outlines(scene_records(store.attributes))
     corners = np.array(list(outlines), float).reshape(-1, 2)
     placed = np.isfinite(lon)
@@ -142,24 +143,6 @@ def _degrees(
         lon = lat = np.full(len(x), np.nan)
     good = np.isfinite(lon) & (np.abs(lat) <= 90)
     return np.where(good, lon, np.nan), np.where(good, lat, np.nan)
-
-
-def _chip_centres(store: Store) -> tuple[Floats, Floats]:
-    lon, lat = np.full((2, len(store)), np.nan)
-    if not all(name in store for name in ("epsg", "west", "north", "pixel_width", "pixel_height")):
-        return lon, lat
-    image = next((spec for spec in store.fields.values() if spec.role == "image"), None)
-    height, width = image.fixed_shape[:2] if image else (0, 0)
-    x = store["west"][:] + store["pixel_width"][:] * width / 2
-    y = store["north"][:] - store["pixel_height"][:] * height / 2
-    epsg = store["epsg"][:]
-    groups = [(f"EPSG:{code}", np.flatnonzero(epsg == code)) for code in np.unique(epsg) if code]
-    for index, scene in enumerate(scene_records(store.attributes)):
-        if scene.crs and not scene.crs.startswith("EPSG:"):
-            groups.append((scene.crs, np.flatnonzero(store["scene"][:] == index)))
-    for crs, rows in groups:
-        lon[rows], lat[rows] = _degrees(crs, x[rows], y[rows])
-    return lon, lat
 
 
 def _add_uncovered(store: Store, table: pa.Table, lon: Floats, lat: Floats) -> None:

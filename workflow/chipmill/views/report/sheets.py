@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _MOST_VIEWS = 4
+_FILMS, _FILM_STEPS = 6, 12
 _THUMBNAIL = 192
 _MOSAIC_SIDE = 2400
 _MOSAIC_BYTES = 2**27
@@ -43,8 +44,10 @@ def contact_sheets(
     store: Store, table: pa.Table, id_column: str | None, label: str | None
 ) -> list[Sheet]:
     """Draw random rows, the cloudiest, and partial ones. A sheet without rows is left out."""
-    views = list(pictures.views(store).values())[:_MOST_VIEWS]
-    if not views:
+    every = list(pictures.views(store).values())
+    # Where there are too many, those that repeat another go first.
+    kept = sorted(every, key=lambda view: not view.main)[:_MOST_VIEWS]
+    if not (views := [view for view in every if view in kept]):
         return []
     status = store["status"][:]
     rows = pictures.sample_rows(store, 20 if len(views) < 3 else 12)
@@ -65,23 +68,44 @@ def contact_sheets(
         rows = _spread(rows, 10)
         notes = [""] * len(rows)
     chosen.append(("Partial", rows, notes))
-    return [
+    sheets = [
         _sheet(store, views, title, rows, pictures.captions(table, id_column, rows), notes)
         for title, rows, notes in chosen
         if len(rows)
     ]
+    rows = pictures.sample_rows(store, _FILMS)
+    timed = [view for view in views if view.main and pictures.steps_of(store, view) and len(rows)]
+    names = pictures.captions(table, id_column, rows)
+    return sheets[:1] + [_films(store, view, rows, names) for view in timed] + sheets[1:]
+
+
+def _films(store: Store, view: pictures.View, rows: Ints, names: list[str]) -> Sheet:
+    films = [pictures.film(store, view, int(row), _FILM_STEPS) for row in rows]
+    cards = [
+        Card(
+            seq=int(row),
+            name=name,
+            note="",
+            images=[(day, pictures.data_uri(p, _THUMBNAIL)) for day, p in zip(*film, strict=True)],
+        )
+        for row, name, film in zip(rows, names, films, strict=True)
+    ]
+    (days, first), title = films[0], f"Through time, in {view.title}"
+    return Sheet(title=title, views=days, cards=cards, coarse=max(first[0].shape) <= 48)
 
 
 def mosaic(store: Store) -> str | None:
     """Lay every chip in its place, if they share a grid and lie close enough to form a picture."""
     view = next(iter(pictures.views(store).values()), None)
-    if view is None or not pictures.is_chips(store) or store["tensors"].nbytes > _MOSAIC_BYTES:
+    if view is None or not pictures.is_chips(store):
+        return None
+    if store[shown := view.sources[0][0]].nbytes > _MOSAIC_BYTES:
         return None
     rows = np.flatnonzero(has_pixels(store["status"][:]))
     epsg, width, height = (store[name][rows] for name in ("epsg", "pixel_width", "pixel_height"))
     if len(rows) < 2 or not epsg[0] or any(np.ptp(values) for values in (epsg, width, height)):
         return None
-    west, north, size = store["west"][rows], store["north"][rows], store["tensors"].shape[1]
+    west, north, size = store["west"][rows], store["north"][rows], store[shown].shape[-2]
     lefts = np.rint((west - west.min()) / width).astype(np.int64)
     tops = np.rint((north.max() - north) / height).astype(np.int64)
     shape = (int(tops.max()) + size, int(lefts.max()) + size)

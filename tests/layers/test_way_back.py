@@ -1,0 +1,183 @@
+import pickle
+
+import geopandas as gpd
+import numpy as np
+import pandas as pd
+import pytest
+import rasterio
+import zarr
+from rasterio import Affine
+
+import chipmill
+from chipmill import transforms as T
+from chipmill.views import mosaic, pictures
+from support.warping import write
+
+WEST, NORTH = 500_000.0, 5_900_000.0
+GRID = Affine(10, 0, WEST, 0, -10, NORTH)
+RNG = np.random.default_rng(0)
+HEIGHTS, COVER = RNG.random((70, 90), np.float32), RNG.integers(0, 4, (70, 90)).astype("uint8")
+
+
+@pytest.fixture
+def job(tmp_path):
+    dem, cover = write(tmp_path / "dem.tif", HEIGHTS, GRID), write(tmp_path / "c.tif", COVER, GRID)
+    return {"layer": {"dem": dem}, "label": {"cover": cover}}
+
+
+@pytest.fixture
+def area(cut, job):
+    return cut(area=job["layer"]["dem"], stride=10, **job)
+
+
+@pytest.fixture
+def points(cut, job):
+    x, y = WEST + np.array([200, 300, -9e4, 500]), NORTH - np.array([200, 300, 0, 400])
+    table = pd.DataFrame({"x": x, "y": y, "Status": list("abcd"), "center_lon": list("wxyz")})
+    return cut(points=table, crs=32630, **job)
+
+
+def read(path):
+    with rasterio.open(path) as file:
+        assert file.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
+        return file.read(), file.transform, file.nodata
+
+
+def test_layers_stitch_back_to_their_sources(area, cli, tmp_path):
+    for name, expected in ("dem", HEIGHTS), ("cover", COVER):
+        assert cli("mosaic", area.path, name, "-o", tmp_path / f"{name}-map.tif").code == 0
+        pixels, transform, _ = read(tmp_path / f"{name}-map.tif")
+        np.testing.assert_array_equal(pixels[0], expected, strict=True)
+        assert transform == GRID
+    assert "--overwrite" in cli("mosaic", area.path, "dem", "-o", tmp_path / "dem-map.tif").err
+
+
+@pytest.mark.parametrize("trim", [0, 3])
+def test_overlaps_average_floats_and_take_the_nearest_integer(area, tmp_path, trim, monkeypatch):
+    monkeypatch.setattr(mosaic, "_BLOCK_VALUES", 1)
+    values = RNG.integers(0, 256, (len(area), 16, 16, 2)).astype("uint8")
+    sums, counts = np.zeros((2, 99, 119, 2))
+    nearest, away = np.zeros((99, 119, 2)), np.full((99, 119, 1), np.inf)
+    own = np.square(np.mgrid[:16, :16] - 7.5).sum(axis=0)[..., None]
+    kept = np.s_[trim : 16 - trim, trim : 16 - trim]
+    for chip, row in zip(values, area.rows.itertuples(), strict=True):
+        top, left = int(NORTH - row.north) // 10, int(row.west - WEST) // 10
+        place = np.s_[top + trim : top + 16 - trim, left + trim : left + 16 - trim]
+        sums[place] += chip[kept]
+        counts[place] += 1
+        np.copyto(nearest[place], chip[kept], where=own[kept] < away[place])
+        away[place] = np.minimum(away[place], own[kept])
+    inside = np.s_[trim:70, trim:90]
+    means, transform, _ = read(chipmill.mosaic(area, values / 1, tmp_path / "f.tif", trim))
+    np.testing.assert_allclose(np.moveaxis(means, 0, -1), sums[inside] / counts[inside])
+    assert transform == GRID @ Affine.translation(trim, trim)
+    whole, _, nodata = read(chipmill.mosaic(area, values, tmp_path / "i.tif", trim))
+    np.testing.assert_array_equal(np.moveaxis(whole, 0, -1), nearest[inside])
+    assert nodata > 255
+
+
+def test_a_value_for_each_row_fills_its_chip(points, tmp_path):
+    pixels, transform, _ = read(chipmill.mosaic(points, [1.0, 3.0, 9.0, 5.0], tmp_path / "m.tif"))
+    assert transform == GRID @ Affine.translation(12, 12)
+    np.testing.assert_array_equal(
+        pixels[0, [0, 12, 20, 30, 0], [0, 12, 20, 40, 40]], [1, 2, 3, 5, np.nan]
+    )
+    for values, fault in (
+        (np.zeros((4, 3, 16, 16)), "channels last"),
+        ([1, 2], "2 entries"),
+        ("dme", "It has"),
+    ):
+        with pytest.raises(chipmill.InputError, match=fault):
+            chipmill.mosaic(points, values, tmp_path / "n.tif")
+
+
+def test_an_added_field_is_checked_loaded_and_kept_by_a_rerun(points, cut, job, cli):
+    loader = chipmill.Loader(points)
+    guess, vectors = RNG.integers(0, 4, (3, 16, 16)).astype("uint8"), RNG.random((4, 5), np.float32)
+    points.add_field("guess", guess, rows=[3, 0, 1])
+    points.add_field("vector", vectors)
+    assert len(pickle.loads(pickle.dumps(loader))) == 1
+    store = chipmill.open_store(points.path)
+    np.testing.assert_array_equal(store["guess"][[3, 0, 1]], guess, strict=True)
+    assert (store["guess"][2] == 255).all()
+    np.testing.assert_array_equal(zarr.open_group(store.path, mode="r")["vector"][:], vectors)
+    assert store.to_xarray().guess.dims == ("seq", "y", "x")
+    (batch,) = chipmill.Loader(store, transforms=T.Flip(horizontal=1, vertical=0))
+    np.testing.assert_array_equal(batch["guess"], store["guess"][[0, 1, 3]][:, :, ::-1])
+
+    write(job["layer"]["dem"], HEIGHTS + 1, GRID)
+    table = store.table().to_pandas()
+    again = cut(points=table, crs=32630, **job, out=store.path)
+    assert again["dem"][0].min() >= 1
+    np.testing.assert_array_equal(again["vector"][:], vectors)
+    assert cli("verify", store.path).code == 0
+    with (store.path / "vector/c.0.0").open("r+b") as file:
+        file.write(b"oops")
+    assert "vector/c.0.0 (rows 0 to 3)" in cli("verify", store.path).err
+    again.add_field("vector", vectors[:, :2], overwrite=True)
+    assert (again["vector"].shape, cli("verify", store.path).code) == ((4, 2), 0)
+
+
+def test_a_bad_field_changes_nothing(points):
+    points.add_field("score", np.arange(4.0))
+    before = (points.path / "zarr.json").read_bytes()
+    for name, values, fault in [
+        ("score", np.zeros(4), "overwrite=True"),
+        ("DEM", np.zeros(4), "is taken"),
+        ("split", np.zeros(4), "is taken"),
+        ("a/b", np.zeros(4), "letters"),
+        ("new", np.zeros(3), "3 entries for 4 rows.*rows="),
+        ("new", list("abcd"), "must hold numbers"),
+        ("new", 5, "an entry for each row"),
+    ]:
+        with pytest.raises(chipmill.InputError, match=fault):
+            points.add_field(name, values)
+    assert (points.path / "zarr.json").read_bytes() == before
+
+
+def test_rows_export_with_their_places_and_vectors(points, cli, tmp_path):
+    points.add_field("vector", vectors := RNG.random((4, 3), np.float32))
+    points.add_field("score", np.arange(4))
+    for name in "rows.parquet", "rows.gpkg":
+        done = cli("export", points.path, tmp_path / name)
+        assert done.code == 0, done.err
+    parquet, package = (
+        gpd.read_parquet(tmp_path / "rows.parquet"),
+        gpd.read_file(tmp_path / "rows.gpkg"),
+    )
+    np.testing.assert_array_equal(np.stack(parquet.vector), vectors)
+    np.testing.assert_array_equal(package[["vector_0", "vector_1", "vector_2"]], vectors)
+    assert list(parquet.Status) == list(package.Status_input) == list("abcd")
+    for frame in parquet, package:
+        assert list(frame.status) == ["ok", "ok", "uncovered", "ok"]
+        assert list(frame.center_lon) == list(points.rows.center_lon) == list("wxyz")
+        assert list(frame.seq) == list(frame.score) == [0, 1, 2, 3]
+        np.testing.assert_allclose(
+            frame.to_crs(32630).geometry.x - WEST, [200, 300, np.nan, 500], atol=1e-3
+        )
+    assert "is a picture" in cli("export", points.path, tmp_path / "b.gpkg", "--fields", "dem").err
+
+
+def test_the_other_commands_take_layers(area, cli, tmp_path):
+    counts = chipmill.stats(area).classes["cover"]
+    assert counts == {n: (area["cover"][:] == n).sum() for n in range(4)}
+    assert f"{counts[2]:,}" in cli("stats", area.path).out
+    steps = [T.Flip(), T.Rot90(), T.Crop(5), T.Normalize()]
+    area.add_field("same", area["cover"][:].astype(np.float32))
+    for batch in chipmill.Loader(area, 16, transforms=steps):
+        np.testing.assert_array_equal(batch["cover"], batch["same"])
+    views, rows = pictures.views(area), np.array([0])
+    (ground,), (over,) = (pictures.paint(area, views[name], rows) for name in ("dem", "cover"))
+    np.testing.assert_array_equal((ground == over).all(axis=2), area["cover"][0][..., 0] == 0)
+    for command in (
+        ["split", area.path, "--block", 200],
+        ["report", area.path, "-o", tmp_path / "r.html"],
+        ["inspect", area.path, "--row", 3],
+        ["export", area.path, tmp_path / "tifs", "--format", "geotiff", "--rows", 1],
+        ["export", area.path, tmp_path / "records", "--format", "tfrecord"],
+    ):
+        done = cli(*command)
+        assert done.code == 0, done.err
+    with rasterio.open(tmp_path / "tifs/000001_cover.tif") as file:
+        np.testing.assert_array_equal(file.read(1), COVER[:16, 10:26])
+    assert len(area.show([0]).axes) == 2

@@ -1,0 +1,182 @@
+"""All that a store of chips holds besides its pixels."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+import numpy as np
+import pyarrow as pa
+
+from chipmill.chips.cutting import Cutting
+from chipmill.chips.earlier import plan_stamps
+from chipmill.chips.merge import columns
+from chipmill.chips.merge.routes import Routes
+from chipmill.chips.plan.choose import Chosen
+from chipmill.chips.plan.planning import Plan
+from chipmill.model.arrays import Array, Bools
+from chipmill.model.arrow import to_numpy
+from chipmill.model.layer import TENSORS
+from chipmill.model.picks import Picks
+from chipmill.model.records import SceneRecord
+from chipmill.model.schema import Status
+from chipmill.model.steps import seconds
+from chipmill.progress import counted
+from chipmill.store.reading import Store
+from chipmill.store.staging import Contents
+from chipmill.store.status import has_pixels
+
+log = logging.getLogger(__name__)
+
+
+def describe(
+    plan: Plan,
+    chosen: Chosen,
+    cutting: Cutting,
+    routes: Sequence[Routes],
+    notes: pa.Table,
+    earlier: Store | None,
+) -> Contents:
+    """`notes` are what the merge found in each row."""
+    recipe, samples, lead = plan.recipe, plan.samples, routes[0].layer.name
+    found = to_numpy(notes[f"status {lead}"], np.uint8)
+    status = columns.row_status(plan, chosen, found, cutting.unread(~has_pixels(found)))
+    per_row = {"status": status, "valid_fraction": to_numpy(notes[f"valid {lead}"], np.float32)}
+    readable = ~np.isin(chosen.picks.scene, list(cutting.errors))
+    if recipe.layer.bands:
+        per_row["cloud_fraction"] = _cloud(plan, chosen, readable, routes[0], earlier)
+    per_row |= columns.planned_columns(plan, chosen)
+    per_row["acquired"] = _acquired(plan, chosen.picks[readable], routes[0])
+    per_row["center_lon"], per_row["center_lat"] = chosen.frames.centres(recipe.size, recipe.size)
+    about = {"x": samples.x_name, "y": samples.y_name, "crs": samples.crs}
+    sources = [each.source for each in plan.layers]
+    optional = {
+        "crs": chosen.frames.systems if "frame_crs" in per_row else [],
+        "area": plan.area,
+        "layers": {s.layer.name: {"source": s.name, "files": len(s.files)} for s in sources},
+        "classes": {s.layer.name: ["", *s.classes] for s in sources if s.classes},
+        "cover": _cover(plan, routes, notes, has_pixels(status)),
+    }
+    timed = any(layer.timed for layer in recipe.all_layers)
+    return Contents(
+        columns=per_row,
+        time=_time(plan),
+        table=columns.user_table(plan),
+        picks=_picks(plan, chosen.picks, cutting.used, routes) if timed else None,
+        attributes={
+            "scenes": list(map(asdict, _records(plan, chosen, cutting))),
+            "points": about | {"transformations": plan.transformations},
+            **{name: value for name, value in optional.items() if value},
+        },
+        run=plan_stamps(plan)
+        | {"lines": columns.lines_without_chips(plan), "complete": not cutting.errors},
+    )
+
+
+def _records(plan: Plan, chosen: Chosen, cutting: Cutting) -> list[SceneRecord]:
+    picks = chosen.picks
+    counted_in = cutting.used if chosen.series else picks.wanted
+    rows = np.bincount(picks.scene[counted_in], minlength=len(plan.scenes)).tolist()
+    return [
+        replace(
+            cutting.records.get(number) or SceneRecord.of(scene),
+            rows=rows[number],
+            error=cutting.errors.get(number),
+        )
+        for number, scene in enumerate(plan.scenes)
+    ]
+
+
+def _cloud(
+    plan: Plan, chosen: Chosen, readable: Bools, routes: Routes, earlier: Store | None
+) -> Array:
+    """Return the share of cloud in each step's first-ranked scene, over all the steps."""
+    pixels, rows = plan.recipe.size**2, plan.schema.rows
+    cloud = np.full(rows, np.nan, np.float32)
+    if chosen.series:
+        picks, counts = chosen.picks[readable], chosen.series.cloud[readable]
+        has_scl = np.array([scene.scl is not None for scene in plan.scenes])
+        lines = picks.is_first & has_scl[picks.scene]
+        totals, seq = np.bincount(picks.seq[lines], counts[lines], rows), picks.seq[lines]
+        cloud[seq] = totals[seq] / (pixels * len(plan.recipe.steps))
+        return cloud
+    seq = routes.picks.seq
+    cloud[seq] = routes.from_parts("cloud", np.full(len(seq), np.nan)) / pixels
+    if earlier:
+        cloud[seq[routes.slot < 0]] = earlier["cloud_fraction"][seq[routes.slot < 0]]
+    return cloud
+
+
+def _acquired(plan: Plan, picks: Picks, lead: Routes) -> Array:
+    times = {number: scene.acquired for number, scene in enumerate(plan.scenes)}
+    if lead.layer.name != TENSORS:
+        picks, times = lead.picks, {n: origin.acquired for n, origin in lead.origins.items()}
+    table = np.array([seconds(times.get(n)) for n in range(max(times, default=0) + 1)])
+    steps = plan.recipe.output(lead.layer).steps
+    acquired = np.full((plan.schema.rows, max(1, steps)), "NaT", "datetime64[s]")
+    first = picks[picks.is_first]
+    acquired[first.seq, first.step] = table[first.scene]
+    return acquired if steps else acquired[:, 0]
+
+
+def _time(plan: Plan) -> Array | None:
+    steps = plan.recipe.steps
+    if not any(field.steps for field in plan.schema.fields):
+        return None
+    return steps.starts if steps.by_row else steps.starts.astype("M8[D]").astype("M8[s]")
+
+
+def _cover(
+    plan: Plan, routes: Sequence[Routes], notes: pa.Table, usable: Bools
+) -> dict[str, dict[str, int]]:
+    """Count, among the rows with pixels, how much of them each layer fills."""
+    cover = {}
+    for each in routes:
+        name, steps = each.layer.name, plan.recipe.output(each.layer).steps
+        counts = {}
+        if name != TENSORS:
+            status = np.bincount(to_numpy(notes[f"status {name}"], np.uint8)[usable], minlength=3)
+            kinds = {"whole": Status.OK, "partial": Status.PARTIAL, "none": Status.NO_DATA}
+            counts = {kind: int(status[code]) for kind, code in kinds.items()}
+        if steps:
+            empty = to_numpy(notes[f"empty {name}"], np.int64)[usable].sum()
+            counts |= {"steps": steps * int(usable.sum()), "empty_steps": int(empty)}
+        if any(origin.part and "marked" in origin.part for origin in each.origins.values()):
+            nowhere, kept = np.zeros(len(each.picks), bool), usable[each.picks.seq]
+            counts["marked"] = int(each.from_parts("marked", nowhere)[kept].sum())
+            if len(over := each.picks.seq[each.from_parts("over", nowhere) & kept]):
+                log.warning(
+                    "%s beyond the chip, the first being SEQ %d. A larger --size would hold more.",
+                    counted(len(over), "shape") + (" reaches" if len(over) == 1 else " reach"),
+                    over[0],
+                )
+        if counts:
+            cover[name] = counts
+    return cover
+
+
+def _picks(plan: Plan, picks: Picks, used: Bools, routes: Sequence[Routes]) -> pa.Table:
+    """List the scenes that were cut, and each step's first."""
+    tables = []
+    for each in (each for each in routes if each.layer.timed):
+        if each.layer.name == TENSORS:
+            own, cut, names = picks, used, [scene.id for scene in plan.scenes]
+        else:
+            own, cut = each.picks, each.picks.wanted
+            ids = {number: origin.record.id for number, origin in each.origins.items()}
+            names = [ids.get(number, "") for number in range(max(ids, default=0) + 1)]
+        lines, first = np.arange(len(own)), own.is_first
+        rank = lines - np.maximum.accumulate(lines * first)
+        kept = cut | first
+        layer = np.zeros(np.count_nonzero(kept), np.int8)
+        table = {
+            "seq": own.seq[kept],
+            "layer": pa.DictionaryArray.from_arrays(layer, [each.layer.name]),
+            "step": own.step[kept],
+            "rank": rank[kept].astype(np.int32),
+            "scene": pa.DictionaryArray.from_arrays(own.scene[kept], pa.array(names, pa.string())),
+            "used": cut[kept],
+        }
+        tables.append(pa.table(table))
+    return pa.concat_tables(tables)

@@ -1,0 +1,97 @@
+"""The work that a worker does for a further layer: warping rasters, or burning shapes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from chipmill.chips.cut.task import Receipt, check_unchanged
+from chipmill.chips.cut.warping import Resampler
+from chipmill.chips.jobs import LayerJob
+from chipmill.chips.parts import ChipSink, Shelf
+from chipmill.errors import ReadError
+from chipmill.model import codes
+from chipmill.model.arrays import Array, Ints
+from chipmill.model.sources import Capture, Features
+from chipmill.rasters.blocks import BlockReader
+from chipmill.rasters.warp import Warp
+from chipmill.runtime.worker import Monitor
+
+# Of a pixel's bands, so many bytes are read at once.
+_PIXEL_BYTES = 32
+_STEP_PIXELS = 2**21
+_PIECES_BETWEEN_RELEASES = 1024
+
+
+def cut_layer(job: LayerJob, shelf: Shelf) -> Receipt:
+    """Write a job's part. A file that cannot be read is reported."""
+    monitor = Monitor()
+    try:
+        if not shelf.part(job).path.exists():
+            with shelf.writer(job) as part:
+                arrays = {"seq": job.seq}
+                if isinstance(job.source, Capture):
+                    _warp(job, job.source, part.sink, shelf, monitor)
+                else:
+                    with monitor.stage("burn"):
+                        arrays |= _burn(job, job.source, part.sink, monitor)
+                with monitor.stage("write"):
+                    part.finish(arrays | ({"data": _data(part.sink)} if job.layer.timed else {}))
+    except ReadError as error:
+        return Receipt(number=job.number, error=str(error))
+    return Receipt(number=job.number, seconds=dict(monitor.seconds))
+
+
+def _warp(job: LayerJob, capture: Capture, sink: ChipSink, shelf: Shelf, monitor: Monitor) -> None:
+    step = _PIXEL_BYTES // np.dtype(job.held).itemsize
+    for lattice in capture.lattices:
+        with monitor.stage("warp"):
+            warp = Warp(job.frames, job.size, lattice.crs, lattice.transform, lattice.raster.grid)
+        with BlockReader(lattice.raster, shelf.decoder) as reader:
+            for start in range(0, len(lattice.indexes), step):
+                Resampler(
+                    reader=reader,
+                    indexes=lattice.indexes[start : start + step],
+                    bands=lattice.channels[start : start + step],
+                    warp=warp,
+                    sink=sink,
+                    bilinear=job.layer.resampling == "bilinear",
+                ).run(monitor)
+        check_unchanged((lattice.raster,))
+
+
+def _burn(job: LayerJob, features: Features, sink: ChipSink, monitor: Monitor) -> dict[str, Array]:
+    """Return which chips were `marked` at all, and which of their own shapes stick out."""
+    from chipmill.rasters import burn
+
+    def coded(values: Array) -> Array:
+        return codes.encode(values, (values == values) & (values != job.layer.blank), job.held)
+
+    (chips,), (marked, over) = sink.chips, np.zeros((2, len(job.seq)), bool)
+    if job.own_shapes:
+        found = burn.burn_own(features.shapes, features.crs, job.frames, job.size)
+        for slots, burned, outside in found:
+            chips[slots], marked[slots] = coded(burned), burned.any(axis=(1, 2))
+            over[slots] = outside
+            sink.release()
+            monitor.progress(slots[-1] / len(chips))
+        return {"marked": marked, "over": over}
+    chips[:] = coded(np.zeros(1, job.layer.dtype))
+    for count, (slot, place, burned) in enumerate(
+        burn.burn_features(features, job.frames, job.size)
+    ):
+        chips[slot][place] = coded(burned)
+        marked[slot] |= burned.any()
+        if count % _PIECES_BETWEEN_RELEASES == 0:
+            sink.release()
+            monitor.progress(0)
+    return {"marked": marked}
+
+
+def _data(sink: ChipSink) -> Ints:
+    """Count each chip's pixels that have data in every band."""
+    _, count, size, _ = sink.chips.shape
+    step, found = max(1, _STEP_PIXELS // size**2), []
+    for start in range(0, count, step):
+        found.append(np.count_nonzero(sink.chips[:, start : start + step].all(axis=0), axis=(1, 2)))
+        sink.release()
+    return np.concatenate(found).astype(np.int32)

@@ -1,0 +1,119 @@
+"""What a worker finds out about a scene's chips, so that the driver can choose among scenes."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from chipmill.chips.cut.checksums import verifying
+from chipmill.chips.cut.pieces import Chips, class_table, clear_table
+from chipmill.chips.cut.scl import Scl
+from chipmill.chips.cut.task import Receipt, check_unchanged
+from chipmill.chips.jobs import raster_key
+from chipmill.chips.parts import Shelf
+from chipmill.errors import ReadError, WorkError
+from chipmill.model.arrays import Array, Bools, Ints
+from chipmill.model.bands import SCL_NO_DATA
+from chipmill.model.fingerprint import fingerprint
+from chipmill.model.frames import Frames
+from chipmill.model.recipe import Recipe
+from chipmill.model.scene import Raster, Scene
+from chipmill.rasters.blocks import BlockReader
+from chipmill.rasters.warp import Warp
+from chipmill.runtime.worker import Monitor
+from chipmill.store.writing import replacing
+
+_STEP_PIXELS = 2**22
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Scoring:
+    """How many of each chip's pixels hold `data`, are `cloud` and are `clear`.
+
+    SCL tells them all. Without it, the band with the least data counts, and nothing is cloud. For
+    `fill` there are also `bits`, (chip, data or clear, byte), which say which pixels.
+    """
+
+    number: int
+    scene: Scene
+    recipe: Recipe
+    chips: Chips | Frames
+
+    @property
+    def _rasters(self) -> tuple[Raster, ...]:
+        return (self.scene.scl,) if self.scene.scl else self.scene.rasters
+
+    @property
+    def _needs_bits(self) -> bool:
+        return self.recipe.layer.composite == "fill"
+
+    def file(self, shelf: Shelf) -> Path:
+        chips = self.chips
+        if isinstance(chips, Chips):
+            where = fingerprint(asdict(chips.grid), chips.rows, chips.cols)
+        else:
+            where = fingerprint(self.scene.crs, chips.key)
+        how = self.recipe.size, self.recipe.layer.cloud_classes, self._needs_bits
+        key = fingerprint(list(map(raster_key, self._rasters)), where, how)
+        return shelf.folder / f"scores-{key}.npz"
+
+    def save(self, shelf: Shelf) -> Receipt:
+        monitor, target = Monitor(), self.file(shelf)
+        try:
+            if not target.exists():
+                with verifying(self._rasters, monitor):
+                    found = [self._measure(raster, shelf, monitor) for raster in self._rasters]
+                check_unchanged(self._rasters)
+                data, cloud, clear = np.min([counts for counts, _ in found], axis=0)
+                bits = np.bitwise_and.reduce([bits for _, bits in found])
+                with replacing(target, shelf.scratch) as path, path.open("wb") as file:
+                    np.savez_compressed(file, data=data, cloud=cloud, clear=clear, bits=bits)
+        except ReadError as error:
+            return Receipt(number=self.number, error=str(error))
+        return Receipt(number=self.number, seconds=dict(monitor.seconds))
+
+    def _tables(self) -> tuple[Bools, ...]:
+        data, clouds = ~class_table([SCL_NO_DATA]), self.recipe.layer.cloud_classes
+        if not self.scene.scl:
+            return data, class_table([]), data
+        return data, class_table(clouds), clear_table(clouds)
+
+    def _measure(self, raster: Raster, shelf: Shelf, monitor: Monitor) -> tuple[Ints, Array]:
+        chips, size, tables = self.chips, self.recipe.size, self._tables()
+        count = len(chips.rows if isinstance(chips, Chips) else chips)
+        bits = np.zeros((count, 2, -(-(size**2) // 8) * self._needs_bits), np.uint8)
+        with BlockReader(raster, shelf.decoder) as reader:
+            layer = Scl(reader, monitor, is_band=not self.scene.scl)
+            if isinstance(chips, Chips) and not self._needs_bits:
+                if self.recipe.layer.timed:
+                    return layer.tally(chips, tables), bits
+                return layer.tally(chips, tables[:2])[[0, 1, 0]], bits
+            grid, crs = raster.grid, str(self.scene.crs)
+            onto = (
+                chips if isinstance(chips, Chips) else Warp(chips, size, crs, grid.transform, grid)
+            )
+            counts, step = np.zeros((3, count), np.int32), max(1, _STEP_PIXELS // size**2)
+            with shelf.draft((count, size, size)) as sink:
+                layer.gather(onto, sink)
+                for start in range(0, count, step):
+                    some = slice(start, start + step)
+                    marks = np.stack([table[sink.chips[some]] for table in tables], axis=1)
+                    marks = marks.reshape(len(marks), 3, -1)
+                    counts[:, some] = np.count_nonzero(marks, axis=2).T
+                    if self._needs_bits:
+                        bits[some] = np.packbits(marks[:, ::2], axis=2)
+                    sink.release()
+        return counts, bits
+
+
+def saved_scores(file: Path, *names: str) -> list[Array]:
+    try:
+        with np.load(file) as saved:
+            return [saved[name] for name in names]
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+        file.unlink(missing_ok=True)
+        raise WorkError(f"{file} was damaged and has been removed. Run again.") from error

@@ -1,0 +1,127 @@
+"""Streaming a raster's blocks onto frames that are not on its lattice."""
+
+from __future__ import annotations
+
+import heapq
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+
+from chipmill.chips.cut.histograms import Histogram
+from chipmill.chips.cut.overlaps import MaskView
+from chipmill.chips.cut.pieces import Piece, needed_pieces
+from chipmill.chips.cut.stream import Counter, Sweep
+from chipmill.chips.parts import ChipSink
+from chipmill.model import codes
+from chipmill.model.arrays import Array
+from chipmill.model.grid import Grid
+from chipmill.model.scene import Raster
+from chipmill.rasters.blocks import BlockReader, Request, batched, block_shape, read_together
+from chipmill.rasters.warp import Block, Warp, bordered
+from chipmill.runtime.threads import in_threads
+from chipmill.runtime.worker import Monitor
+
+_STEPS_BETWEEN_RELEASES = 32
+
+
+@dataclass(frozen=True, slots=True)
+class _Need(Request):
+    block: Block | None
+    mask: MaskView | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resampler:
+    """Fills the chips of some bands of a sink from as many of one raster."""
+
+    reader: BlockReader
+    indexes: Sequence[int]
+    bands: Sequence[int]
+    warp: Warp
+    sink: ChipSink
+    bilinear: bool
+
+    def run(
+        self,
+        monitor: Monitor,
+        masked: Iterable[Piece] = (),
+        count: Callable[[int, Array, MaskView], None] = lambda band, pixels, under: None,
+    ) -> None:
+        """Decode each needed block once. Those of `masked` are also given to `count`."""
+        raster = self.reader.raster
+        chips = [self.sink.chips[band] for band in self.bands]
+
+        def decode(batch: list[_Need]) -> list[tuple[Block, list[Array]]]:
+            with monitor.stage("decode"):
+                found = [
+                    [np.ascontiguousarray(band, codes.code_type(raster.held)) for band in bands]
+                    for bands in read_together(batch)
+                ]
+            for need, bands in zip(batch, found, strict=True):
+                if need.mask:
+                    with monitor.stage("histogram"):
+                        for band, pixels in zip(self.bands, bands, strict=True):
+                            count(band, pixels, need.mask)
+            return [(n.block, bands) for n, bands in zip(batch, found, strict=True) if n.block]
+
+        def fill(item: tuple[Block, list[Array]]) -> None:
+            with monitor.stage("warp"):
+                steps = self.warp.fill(*item, chips, raster.held if self.bilinear else None)
+                for step, _ in enumerate(steps, 1):
+                    if step % _STEPS_BETWEEN_RELEASES == 0:
+                        self.sink.release()
+                self.sink.release()
+            monitor.progress(0)
+
+        with closing(in_threads(decode, batched(self._needs(masked)), ahead=1)) as batches:
+            blocks: Iterable[tuple[Block, list[Array]]] = (x for batch in batches for x in batch)
+            if self.bilinear:
+                blocks = bordered(blocks)
+            for _ in in_threads(fill, blocks, ahead=1):
+                pass
+
+    def _needs(self, masked: Iterable[Piece]) -> Iterator[_Need]:
+        def corner(each: Block | Piece) -> tuple[int, int]:
+            return each.window.row, each.window.col
+
+        blocks = self.warp.blocks(block_shape(self.reader.raster))
+        both_kinds: list[Iterable[Block | Piece]] = [blocks, masked]
+        for _, found in groupby(heapq.merge(*both_kinds, key=corner), corner):
+            both = list(found)
+            block = next((each for each in both if isinstance(each, Block)), None)
+            mask = next((each.mask for each in both if isinstance(each, Piece)), None)
+            wanted = both[0].wanted | both[-1].wanted
+            yield _Need(self.reader, both[0].window, self.indexes, wanted, block, mask)
+
+
+def sweep_warped(
+    sweep: Sweep, sink: ChipSink, onto: Callable[[Grid], Warp], bilinear: bool, monitor: Monitor
+) -> list[Histogram]:
+    """Like `sweep_on_cpu`, for frames that `onto` places on each band's grid."""
+    by_thread: list[dict[int, Counter]] = [
+        defaultdict(lambda: Counter(sweep.held)) for _ in sweep.rasters
+    ]
+
+    def count(band: int, pixels: Array, under: MaskView) -> None:
+        if sweep.mask:
+            by_thread[band][threading.get_ident()].add(pixels, under, sweep.mask.classes)
+
+    files: dict[Raster, list[int]] = defaultdict(list)
+    for band, raster in enumerate(sweep.rasters):
+        files[replace(raster, index=1)].append(band)
+    for file, bands in files.items():
+        with BlockReader(file, sweep.decoder) as reader:
+            Resampler(
+                reader=reader,
+                indexes=[sweep.rasters[band].index for band in bands],
+                bands=bands,
+                warp=onto(file.grid),
+                sink=sink,
+                bilinear=bilinear,
+            ).run(monitor, needed_pieces(file, None, sweep.mask) if sweep.mask else (), count)
+    return [sum((each.histogram() for each in band.values()), Histogram()) for band in by_thread]

@@ -1,0 +1,143 @@
+"""Frames that are fixed before any scene is chosen: by --resolution, an area, or a layer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from chipmill.chips.plan.locate import PointIndex, project
+from chipmill.errors import InputError
+from chipmill.model.arrays import Ints
+from chipmill.model.frames import Frames
+from chipmill.model.grid import Grid
+from chipmill.model.picks import grouped
+from chipmill.model.projection import WGS84, projected, units, utm_codes
+from chipmill.model.recipe import Recipe
+from chipmill.model.samples import Samples
+
+if TYPE_CHECKING:
+    from chipmill.samples.areas import Area
+
+# Table rows, under the CRS that their positions are in.
+Placed = Sequence[tuple[str, Ints]]
+Ground = tuple[str, Grid]
+
+
+def on_multiples(samples: Samples, placed: Placed, recipe: Recipe) -> Frames:
+    """Lay frames on multiples of the resolution, in the chips' CRS or each sample's UTM zone."""
+    frames = Frames.blank(int(samples.seq.max()) + 1)
+    for own, points in placed:
+        targets = [(recipe.chip_crs, points)] if recipe.chip_crs else _zones(samples, own, points)
+        for crs, these in targets:
+            x, y = samples.x[these], samples.y[these]
+            project(own, crs, x, y)
+            grid, known = _multiples(crs, recipe), np.isfinite(x + y)
+            rows, cols = (
+                np.floor(v[known] / grid.pixel_width - recipe.size / 2 + 0.5).astype(np.int64)
+                for v in (-y, x)
+            )
+            frames.lay(samples.seq[these[known]], crs, grid, rows, cols)
+    return frames
+
+
+def _zones(samples: Samples, crs: str, points: Ints) -> Iterator[tuple[str, Ints]]:
+    lon, lat = samples.x[points], samples.y[points]
+    project(crs, WGS84, lon, lat)
+    known = np.isfinite(lon + lat)
+    for code, places in grouped(utm_codes(lon[known], lat[known]) - 32600):
+        yield f"EPSG:{32600 + code}", points[known][places]
+
+
+def _multiples(crs: str, recipe: Recipe) -> Grid:
+    side = (recipe.resolution or 1) / units(crs)[1]
+    return Grid(west=0, north=0, pixel_width=side, pixel_height=side, width=1, height=1)
+
+
+def on_rasters(
+    samples: Samples, index: PointIndex, grounds: Sequence[Ground], size: int
+) -> tuple[Frames, list[Ground]]:
+    """Lay each frame on the first of some grids that holds its sample. List those that did."""
+    frames, used = Frames.blank(int(samples.seq.max()) + 1), []
+    located = index.locate(grounds)
+    for crs, grid in dict.fromkeys(grounds):
+        if found := located.get((crs, grid)):
+            free = frames.system[samples.seq[found.points]] < 0
+            origins = grid.chip_origins(found.x[free], found.y[free], size)
+            frames.lay(samples.seq[found.points[free]], crs, grid, *origins)
+            used += [(crs, grid)] * bool(free.any())
+    return frames, used
+
+
+def over_area(
+    area: Area, grounds: Sequence[Ground], recipe: Recipe
+) -> tuple[Samples, Frames, list[dict[str, Any]]]:
+    """Cover an area on multiples of the resolution, or else on the lattices of some grids."""
+    from chipmill.samples.areas import moved
+
+    if not recipe.resolution:
+        regions = list(area.by_lattice(grounds))
+    elif crs := recipe.chip_crs:
+        regions = [(crs, _multiples(crs, recipe), moved(area.shape, area.crs, crs))]
+    else:
+        regions = [(crs, _multiples(crs, recipe), part) for crs, part in area.by_zone()]
+    return area.cover(regions, recipe.size, recipe.stride or recipe.size)
+
+
+def reach(grids: Sequence[Ground], size: int) -> float:
+    """Return how many metres from its sample a frame on one of these lattices may reach."""
+    sides = (max(g.pixel_width, g.pixel_height) * units(crs)[1] for crs, g in grids)
+    return max(sides, default=0) * (0.75 * size + 1)
+
+
+def reach_of(frames: Frames, size: int) -> float:
+    sides = np.fmax(frames.pixel_width, frames.pixel_height)
+    metres = (sides[these].max() * units(crs)[1] for crs, these in frames.by_system())
+    return max(metres, default=0) * (0.75 * size + 1)
+
+
+def around(crs: str, grid: Grid, metres: float) -> Grid:
+    """Widen a grid to hold every place that is within some metres of it."""
+    angular, unit = units(crs)
+    down = across = metres / unit * 1.01
+    if angular:
+        latitude = min(89.9, (max(abs(grid.north), abs(grid.south)) + down) * unit / 111_320)
+        across /= math.cos(math.radians(latitude))
+    else:
+        down = across = down * _stretch(crs, grid)
+    return grid.widened(math.ceil(down / grid.pixel_height), math.ceil(across / grid.pixel_width))
+
+
+def _stretch(crs: str, grid: Grid) -> float:
+    """Return the most that a projection lengthens the ground at a grid's corners or middle."""
+    x = np.array([grid.west, grid.east, grid.west, grid.east, (grid.west + grid.east) / 2])
+    y = np.array([grid.north, grid.north, grid.south, grid.south, (grid.north + grid.south) / 2])
+    step = 100 / units(crs)[1]
+    try:
+        lon, lat = np.radians(
+            projected(crs, WGS84, np.array([x, x + step, x]), np.array([y, y, y + step]))
+        )
+    except InputError:  # a local grid
+        return 1
+    with np.errstate(invalid="ignore", divide="ignore"):
+        lengths = 6.371e6 * np.hypot((lon[1:] - lon[0]) * np.cos(lat[0]), lat[1:] - lat[0])
+        stretches = 100 / lengths
+    return float(np.clip(stretches[np.isfinite(stretches)].max(initial=1), 1, 20))
+
+
+def mixed_pixel_sizes(grids: Sequence[tuple[str, Grid]]) -> list[str]:
+    """Take named grids, and give the problem of any whose pixels differ in size."""
+    sizes = [(name, grid.pixel_width, grid.pixel_height) for name, grid in grids]
+    for other in sizes[1:]:
+        if not all(
+            math.isclose(a, b, rel_tol=1e-6) for a, b in zip(sizes[0][1:], other[1:], strict=True)
+        ):
+            both = " and ".join(f"{name} has {w:g} × {h:g}" for name, w, h in (sizes[0], other))
+            return [
+                f"The scenes' pixel sizes differ ({both}), so their chips would span different "
+                "ground. Give --resolution, leave some out, or set `allow_mixed_pixel_sizes: true` "
+                "in a config."
+            ]
+    return []

@@ -1,0 +1,323 @@
+"""Further layers: opening their sources, finding the samples on them, and dividing the work."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from chipmill.catalogs.captures import open_captures
+from chipmill.catalogs.listing import Listed
+from chipmill.chips.jobs import LayerJob, capture_key, shapes_key
+from chipmill.chips.plan.framing import Ground, Placed, around
+from chipmill.chips.plan.locate import PointIndex, project
+from chipmill.errors import InputError
+from chipmill.model.arrays import Bools, Ints
+from chipmill.model.codes import blank_of, roomy_type
+from chipmill.model.fingerprint import fingerprint
+from chipmill.model.frames import Frames
+from chipmill.model.grid import Grid
+from chipmill.model.layer import FOOTPRINT, OBSERVATIONS, TENSORS, Layer
+from chipmill.model.projection import METRES_A_DEGREE, units
+from chipmill.model.recipe import Recipe
+from chipmill.model.samples import Samples
+from chipmill.model.scene import Raster
+from chipmill.model.sources import Capture, Features
+from chipmill.store.layout import name_fault
+
+# A job has at most so many rows and bytes. Neither depends on the cluster, so that any resumes.
+_JOB_ROWS, _JOB_BYTES = 2**14, 2**26
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Source:
+    """A layer, and what it is cut from."""
+
+    layer: Layer
+    name: str  # as the user gave it, without credentials
+    files: tuple[str, ...] = ()
+    captures: tuple[Capture, ...] = ()
+    features: Features | None = None  # with neither, each row burns its own shape
+    classes: tuple[str, ...] | None = None  # from class 1 on
+
+    @property
+    def grounds(self) -> list[Ground]:
+        lattices = (each for capture in self.captures for each in capture.lattices)
+        return [(each.crs, each.ground(file)) for each in lattices for file in each.raster.files]
+
+    @property
+    def key(self) -> str:
+        """Name all of it that can change the store."""
+        if features := self.features:
+            shapes = shapes_key(features.shapes)
+            return fingerprint(features.crs, shapes, features.values, self.classes)
+        return fingerprint([(capture_key(each), str(each.acquired)) for each in self.captures])
+
+
+def open_source(layer: Layer, name: str, listed: Sequence[Listed], sheet: str | None) -> Source:
+    from chipmill.samples.features import NAMED_SUFFIXES, read_features
+
+    first, files = listed[0].file, tuple(str(each.file) for each in listed)
+    if first.remote or not first.location.lower().endswith(NAMED_SUFFIXES):
+        if layer.column or sheet:
+            raise InputError(f"{name} is a raster, which has no column or sheet. Leave that out.")
+        layer, captures = open_captures(layer, listed)
+        return Source(layer=layer, name=name, files=files, captures=tuple(captures))
+    if layer.bands or layer.timed:
+        raise InputError(f"{name} holds shapes, which have no bands or dates. Leave those out.")
+    features, classes = read_features([Path(file) for file in files], layer.column, sheet)
+    return Source(
+        layer=_burned(layer, features.values.dtype.name),
+        name=name,
+        files=files,
+        features=features,
+        classes=None if classes is None else tuple(classes),
+    )
+
+
+def _burned(layer: Layer, dtype: str) -> Layer:
+    nodata = None if np.isnan(blank_of(dtype)) else blank_of(dtype)
+    bands = (layer.column or layer.name,)
+    return replace(layer, bands=bands, dtype=dtype, nodata=nodata, resampling="nearest")
+
+
+def footprint_source() -> Source:
+    layer = _burned(Layer(name=FOOTPRINT, scale="raw", label=True), "uint8")
+    return Source(layer=layer, name="the samples' shapes")
+
+
+def name_problems(names: Sequence[str], samples: Samples | None) -> Iterator[str]:
+    """A name is a folder, a key of a batch and a variable of xarray, so it must be free as each."""
+    taken = dict.fromkeys((TENSORS, OBSERVATIONS), "chipmill")
+    if samples is not None:
+        taken |= dict.fromkeys(map(str.casefold, samples.columns.column_names), "a column")
+        taken |= {FOOTPRINT: "the samples' shapes"} if samples.shapes is not None else {}
+    for name in names:
+        stem = re.sub(r"_(band|lowres|white_level)$", "", name).casefold()
+        if fault := name_fault(name):
+            yield f"The layer {name!r}: {fault}."
+        elif owner := taken.get(name.casefold()):
+            yield f"The layer {name!r}: that name is taken by {owner}. Choose another."
+        elif stem != name.casefold() and stem in (TENSORS, *map(str.casefold, names)):
+            yield f"The layer {name!r}: that name is taken by the layer {stem}. Choose another."
+        taken.setdefault(name.casefold(), "another layer")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerPlan:
+    source: Source
+    under: Bools  # for each table row, whether its frame may touch the source
+    # For each capture, each lattice and each of its files, the table rows that may touch it.
+    near: tuple[list[list[Ints]], ...] = ()
+
+    @property
+    def layer(self) -> Layer:
+        return self.source.layer
+
+    def rows_of(self, number: int, samples: Samples, recipe: Recipe) -> tuple[Ints, Ints]:
+        """Return the table rows that a capture serves, and their steps."""
+        marked = np.zeros(len(self.under), bool)
+        for points in (points for files in self.near[number] for points in files):
+            marked[points] = True
+        points = np.flatnonzero(marked)
+        if not self.layer.timed:
+            return points, np.zeros(len(points), np.int16)
+        steps = recipe.steps.of(self.source.captures[number].acquired, samples.days, points)
+        return points[steps >= 0], steps[steps >= 0]
+
+
+def plan_layer(
+    source: Source,
+    samples: Samples,
+    index: PointIndex,
+    placed: Placed,
+    recipe: Recipe,
+    reach: float,
+) -> LayerPlan:
+    """Find the samples within `reach` metres of a source. Raises `InputError` if there are none."""
+    under = np.zeros(len(samples.seq), bool)
+    plan = LayerPlan(source=source, under=under)
+    if source.captures:
+        wider = {ground: _turned(ground[0], around(*ground, reach)) for ground in source.grounds}
+        located = index.locate([each for grounds in wider.values() for each in grounds])
+
+        def near(ground: Ground) -> Ints:
+            found = [located[each].points for each in wider[ground] if each in located]
+            return found[0] if len(found) == 1 else np.concatenate([np.zeros(0, np.int32), *found])
+
+        nearby = tuple(
+            [[near((it.crs, it.ground(file))) for file in it.raster.files] for it in each.lattices]
+            for each in source.captures
+        )
+        plan = replace(plan, near=nearby)
+        for number in range(len(nearby)):
+            under[plan.rows_of(number, samples, recipe)[0]] = True
+    else:
+        for crs, points in placed:
+            features = source.features
+            under[points] = not features or _near_features(features, samples, crs, points, reach)
+    if not under.any():
+        raise InputError(_covers_nothing(source, samples, any(map(len, plan.near))))
+    return plan
+
+
+def _turned(crs: str, grid: Grid) -> list[Ground]:
+    """A raster's longitudes may run past 180."""
+    angular, metres = units(crs)
+    turn = 360 * METRES_A_DEGREE / metres
+    shifts = (
+        (0, -turn * (grid.east > turn / 2), turn * (grid.west < -turn / 2)) if angular else (0,)
+    )
+    return [(crs, replace(grid, west=grid.west + by)) for by in dict.fromkeys(shifts)]
+
+
+def _near_features(
+    features: Features, samples: Samples, crs: str, points: Ints, reach: float
+) -> Bools:
+    import shapely
+
+    found = np.zeros(len(points), bool)
+    if not len(features.shapes):
+        return found
+    west, south, east, north = shapely.total_bounds(features.shapes)
+    fine = reach / units(features.crs)[1] / 16
+    width, height = (int(side / fine) + 1 for side in (east - west, north - south))
+    grid = Grid.from_transform((fine, 0, west, 0, -fine, north), (height, width))
+    wider = around(features.crs, grid, reach)
+    across, down = west - wider.west, wider.north - north
+    x, y = samples.x[points], samples.y[points]
+    project(crs, features.crs, x, y)
+    tree = shapely.STRtree(features.shapes)
+    for _, turned in _turned(features.crs, wider):
+        inside = np.flatnonzero(turned.contains(x, y))
+        for some in np.array_split(inside, 1 + len(inside) // 2**17):
+            own_x, own_y = x[some] + wider.west - turned.west, y[some]
+            boxes = shapely.box(own_x - across, own_y - down, own_x + across, own_y + down)
+            found[some[tree.query(boxes)[0]]] = True
+    return found
+
+
+def _covers_nothing(source: Source, samples: Samples, has_rasters: bool) -> str:
+    message = f"The layer {source.layer.name} ({source.name}) covers no sample. "
+    if features := source.features:
+        import shapely
+
+        if not len(features.shapes):
+            return message + "It has no shapes."
+        crs, bounds = features.crs, shapely.total_bounds(features.shapes)
+    else:
+        crs, grid = source.grounds[0]
+        bounds = grid.west, grid.south, grid.east, grid.north
+    days = [each.acquired.date() for each in source.captures if each.acquired and has_rasters]
+    message += f"Its dates run from {min(days)} to {max(days)}. " if days else ""
+    return message + (
+        f"{source.files[0]} spans x {bounds[0]:.9g} to {bounds[2]:.9g} and y {bounds[1]:.9g} to "
+        f"{bounds[3]:.9g} in {crs if len(crs) < 40 else 'its own CRS'}; the samples' x starts at "
+        f"{np.nanmin(samples.x):.9g} and y at {np.nanmin(samples.y):.9g}. Check the source, its "
+        "CRS and --crs."
+    )
+
+
+def layer_jobs(
+    plans: Sequence[LayerPlan],
+    samples: Samples,
+    placed: Placed,
+    frames: Frames,
+    recipe: Recipe,
+    first: int,
+) -> Iterator[tuple[LayerJob, Ints]]:
+    """Yield the jobs, numbered from `first`, each with its rows' steps."""
+    numbers, has_frame = count(first), frames.system[samples.seq] >= 0
+    for plan in plans:
+        layer, source = plan.layer, plan.source
+        chip_bytes = recipe.size**2 * len(layer.bands) * np.dtype(roomy_type(layer.dtype)).itemsize
+        most = max(1, min(_JOB_ROWS, _JOB_BYTES // chip_bytes))
+        if source.captures:
+            found = _of_captures(plan, samples, has_frame, frames, recipe, most)
+        else:
+            found = _of_shapes(source.features, samples, placed, has_frame, frames, recipe, most)
+        for place, (title, points, steps, its) in enumerate(found):
+            seq = samples.seq[points].astype(np.int32)
+            job = LayerJob(
+                number=next(numbers),
+                title=f"{title or layer.name} {place}",
+                layer=layer,
+                size=recipe.size,
+                seq=seq,
+                frames=frames[seq],
+                source=its,
+                own_shapes=not source.captures and not source.features,
+            )
+            yield job, steps
+
+
+_Share = tuple[str, Ints, Ints, Capture | Features]
+
+
+def _of_captures(
+    plan: LayerPlan, samples: Samples, has_frame: Bools, frames: Frames, recipe: Recipe, most: int
+) -> Iterator[_Share]:
+    job_of = np.full(len(has_frame), -1, np.int32)
+    for number, capture in enumerate(plan.source.captures):
+        points, steps = plan.rows_of(number, samples, recipe)
+        points, steps = points[has_frame[points]], steps[has_frame[points]]
+        groups = list(_neighbours(samples.seq[points], frames, most))
+        for job, places in enumerate(groups):
+            job_of[points[places]] = job
+        # A job is told only of the files near it, so that no other file's change undoes it.
+        files: list[dict[int, list[Raster]]] = [defaultdict(list) for _ in groups]
+        for which, (lattice, near) in enumerate(
+            zip(capture.lattices, plan.near[number], strict=True)
+        ):
+            for file, its in zip(lattice.raster.files, near, strict=True):
+                for job in np.flatnonzero(np.bincount(job_of[its] + 1)[1:]).tolist():
+                    files[job][which].append(file)
+        job_of[points] = -1
+        for places, own in zip(groups, files, strict=True):
+            lattices = tuple(capture.lattices[which].only(some) for which, some in own.items())
+            yield capture.id, points[places], steps[places], replace(capture, lattices=lattices)
+
+
+def _of_shapes(
+    features: Features | None,
+    samples: Samples,
+    placed: Placed,
+    has_frame: Bools,
+    frames: Frames,
+    recipe: Recipe,
+    most: int,
+) -> Iterator[_Share]:
+    import shapely
+
+    from chipmill.rasters.burn import boxes_in
+
+    tree = shapely.STRtree(features.shapes if features else [])
+    for crs, points in placed:
+        points = points[has_frame[points]]
+        for places in _neighbours(samples.seq[points], frames, most):
+            these = points[places]
+            if features:
+                _, boxes = boxes_in(features.crs, frames[samples.seq[these]], recipe.size)
+                near = np.unique(tree.query(boxes)[1])
+                own = replace(features, shapes=features.shapes[near], values=features.values[near])
+            elif samples.shapes is not None:
+                own = Features(crs=crs, shapes=samples.shapes[these], values=np.ones(1, np.uint8))
+            yield "", these, np.zeros(len(these), np.int16), own
+
+
+def _neighbours(seq: Ints, frames: Frames, most: int) -> Iterator[Ints]:
+    """Halve rows by place until each group is small. Yield places in `seq`, in order of SEQ."""
+    own = frames[seq]
+    pending = [places for _, places in own.by_system()][::-1] if len(seq) else []
+    while pending:
+        places = pending.pop()
+        if len(places) <= most:
+            yield places[np.argsort(seq[places])]
+            continue
+        along = max((own.west[places], own.north[places]), key=np.ptp)
+        pending += np.array_split(places[np.argsort(along, kind="stable")], 2)[::-1]

@@ -1,0 +1,181 @@
+"""The plan: all that is known of a run before any pixel is read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from chipmill.chips.plan import framing
+from chipmill.chips.plan.covers import Cover, Coverage, find_coverage, named_points
+from chipmill.chips.plan.framing import Ground, Placed
+from chipmill.chips.plan.layers import LayerPlan, Source, footprint_source, plan_layer
+from chipmill.chips.plan.locate import PointIndex, project
+from chipmill.chips.plan.offers import Offers, free_points
+from chipmill.errors import InputError
+from chipmill.model.arrays import Bools, Ints
+from chipmill.model.codes import held_type
+from chipmill.model.frames import Frames
+from chipmill.model.projection import WGS84
+from chipmill.model.recipe import Recipe
+from chipmill.model.samples import Samples
+from chipmill.model.scene import Scene
+from chipmill.model.schema import Schema
+from chipmill.progress import byte_size
+
+if TYPE_CHECKING:
+    from chipmill.samples.areas import Area
+
+MAX_ROW_BYTES = 2**30
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    samples: Samples
+    placed: Placed
+    recipe: Recipe
+    frames: Frames | None  # None if each row's best scene is to give its frame
+    scenes: tuple[Scene, ...]
+    covers: tuple[Cover, ...]  # for each scene
+    candidates: Ints  # for each table row, the number of scenes under it
+    transformations: tuple[dict[str, Any], ...]
+    layers: tuple[LayerPlan, ...] = ()
+    area: list[dict[str, Any]] = field(default_factory=list)  # its pixels' bounds, by lattice
+    schema: Schema
+
+    @property
+    def covered(self) -> Bools:
+        """For each table row, whether the first layer lies under it."""
+        if self.recipe.layer.bands or self.frames is None:
+            return self.candidates > 0
+        first = self.layers[0]
+        return (self.frames.system[self.samples.seq] >= 0) & (first.under | (not first.near))
+
+
+def make_plan(
+    samples: Samples,
+    index: PointIndex | None,
+    found: Offers,
+    sources: Sequence[Source] = (),
+    area: Area | None = None,
+    *,
+    skip_unreadable: bool = False,
+    allow_mixed_pixel_sizes: bool = False,
+) -> Plan:
+    """Raise InputError with every problem at once. With an `area`, `samples` only stand for it."""
+    recipe, frames = found.recipe, None
+    spans: list[dict[str, Any]] = []
+    grounds = [(s.crs, s.grid) for s in found.scenes if s.crs and s.grid]
+    if not recipe.layer.bands:
+        sources = _led_by_a_raster(sources, recipe, samples)
+        grounds = sources[0].grounds
+    if area:
+        samples, frames, spans = framing.over_area(area, grounds, recipe)
+        index = free_points(samples)
+    if samples.shapes is not None:
+        sources = [*sources, footprint_source()]
+    placed = _placed(samples, found) if sources or recipe.resolution else []
+    everyone = _index_of_all(samples, index, placed) if sources else None
+    if frames is None and recipe.resolution:
+        frames = framing.on_multiples(samples, placed, recipe)
+    elif frames is None and everyone and not recipe.layer.bands:
+        frames, grounds = framing.on_rasters(samples, everyone, grounds, recipe.size)
+    problems: list[str] = []
+    coverage = Coverage(candidates=np.zeros(len(samples.seq), np.int32))
+    try:
+        if recipe.layer.bands:
+            coverage = find_coverage(
+                *(samples, index, found, frames),
+                skip_unreadable=skip_unreadable,
+                allow_mixed_pixel_sizes=allow_mixed_pixel_sizes,
+            )
+        elif not (allow_mixed_pixel_sizes or recipe.resolution):
+            problems += framing.mixed_pixel_sizes([(sources[0].name, g) for _, g in grounds])
+    except InputError as error:
+        problems += error.problems
+    layers = []
+    reach = _reach(frames, grounds, recipe.size) if sources else 0
+    for source in sources:
+        try:
+            if everyone:
+                layers.append(plan_layer(source, samples, everyone, placed, recipe, max(reach, 1)))
+        except InputError as error:
+            problems += error.problems
+    if not problems and frames is not None and (frames.system < 0).all():
+        where = sources[0].name if sources else recipe.chip_crs
+        problems.append(f"{samples.source}: no sample lies on {where}.")
+    if problems:
+        raise InputError(*problems)
+    recipe = _settled(recipe, coverage.scenes, sources)
+    return Plan(
+        samples=samples,
+        placed=placed,
+        recipe=recipe,
+        frames=frames,
+        scenes=coverage.scenes,
+        covers=coverage.covers,
+        candidates=coverage.candidates,
+        transformations=coverage.transformations,
+        layers=tuple(layers),
+        area=spans,
+        schema=Schema.plan(int(samples.seq.max()) + 1, recipe.outputs),
+    )
+
+
+def _reach(frames: Frames | None, grounds: Sequence[Ground], size: int) -> float:
+    return framing.reach(grounds, size) if frames is None else framing.reach_of(frames, size)
+
+
+def _led_by_a_raster(sources: Sequence[Source], recipe: Recipe, samples: Samples) -> list[Source]:
+    """Without scenes, the first raster gives the frames, and each row's status."""
+    if not sources:
+        raise InputError(
+            f"{samples.source} has no tile column such as TCI_FILENAME, so say where the imagery "
+            "is with --scenes."
+        )
+    lead = next((source for source in sources if source.captures), sources[0])
+    lattices = [each for capture in lead.captures for each in capture.lattices]
+    if not recipe.resolution and not (lattices and all(each.is_upright for each in lattices)):
+        what = "is rotated" if lattices else "has no pixels"
+        raise InputError(
+            f"{lead.name} {what}, so it cannot give the chips' grid. Give --resolution."
+        )
+    return [lead, *(source for source in sources if source is not lead)]
+
+
+def _placed(samples: Samples, found: Offers) -> Placed:
+    if samples.crs is not None:
+        return [(samples.crs, np.flatnonzero(~np.isnan(samples.x)))]
+    by_crs: dict[str, list[Ints]] = {}
+    for scene, points in named_points(samples, found):
+        if scene.crs:
+            by_crs.setdefault(scene.crs, []).append(points)
+    return [(crs, np.sort(np.concatenate(points))) for crs, points in sorted(by_crs.items())]
+
+
+def _index_of_all(samples: Samples, free: PointIndex | None, placed: Placed) -> PointIndex:
+    if free is not None and samples.tile is None:
+        return free
+    x, y = np.full((2, len(samples.seq)), np.nan)
+    target = samples.crs or WGS84
+    for crs, points in placed:
+        own = samples.x[points], samples.y[points]
+        project(crs, target, *own)
+        x[points], y[points] = own
+    return PointIndex(x, y, target, np.isfinite(x + y))
+
+
+def _settled(recipe: Recipe, scenes: Sequence[Scene], sources: Sequence[Source]) -> Recipe:
+    layer = recipe.layer
+    if layer.scale == "raw":
+        layer = replace(layer, dtype=held_type(*{scene.held for scene in scenes if scene.bands}))
+    recipe = replace(recipe, layer=layer, layers=tuple(source.layer for source in sources))
+    for output in recipe.outputs:
+        if output.row_bytes > MAX_ROW_BYTES:
+            raise InputError(
+                f"One row of {output.name} would take {byte_size(output.row_bytes)}, and the limit "
+                f"is {byte_size(MAX_ROW_BYTES)}. Take a smaller --size, or fewer bands or steps."
+            )
+    return recipe

@@ -1,0 +1,180 @@
+"""Burning shapes into frames, by pixel centre."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import shapely
+
+from chipmill.model.arrays import Array, Bools, Floats, Ints
+from chipmill.model.frames import Frames
+from chipmill.model.picks import grouped
+from chipmill.model.projection import METRES_A_DEGREE, projected, units
+from chipmill.model.sources import Features
+
+# Frames are cut from squares of this many pixels, which are fixed on their lattice. So what is
+# burned for a frame does not depend on the other frames.
+_PATCH = 512
+# An edge is straight in its own CRS. In pieces of this many pixels it is so in any.
+_PIECE = 16
+_MARGIN = 2
+_ATLAS_PIXELS = 2**22
+# rasterio changes the filters of warnings as it burns, which is not safe across threads.
+_BURNING = threading.Lock()
+_RING = np.array([(a, b) for a in (0, 0.5, 1) for b in (0, 0.5, 1)]).T
+
+
+def boxes_in(crs: str, frames: Frames, size: int) -> tuple[Ints, Array]:
+    """Return boxes in a CRS that hold the frames with room to spare, and the frame of each."""
+    x, y = frames.places(crs, *(_RING * (size + 2 * _MARGIN) - _MARGIN))
+    known = np.flatnonzero(np.isfinite(x + y).all(axis=1))
+    x, y, (angular, metres) = x[known], y[known], units(crs)
+    turn = 360 * METRES_A_DEGREE / metres
+    if angular:
+        x -= turn * np.rint((x - x[:, :1]) / turn)
+    bounds = np.array([x.min(axis=1), y.min(axis=1), x.max(axis=1), y.max(axis=1)])
+    spare = 0.02 * (bounds[2:] - bounds[:2])
+    bounds += np.concatenate([-spare, spare])
+    if not angular:
+        return known, shapely.box(*bounds)
+    # Longitudes may be written past 180, or from 0 to 360.
+    shifted = [bounds + np.array([[by], [0], [by], [0]]) for by in (0, turn, -turn)]
+    kept = [(each[0] < turn) & (each[2] > -turn / 2) for each in shifted]
+    bounds = np.hstack([each[:, keep] for each, keep in zip(shifted, kept, strict=True)])
+    return np.concatenate([known[keep] for keep in kept]), shapely.box(*bounds)
+
+
+def burn_features(
+    features: Features, frames: Frames, size: int
+) -> Iterator[tuple[int, tuple[slice, slice], Array]]:
+    """Yield each piece of a frame that a feature may touch: its slot, its place and its values."""
+    tree = shapely.STRtree(features.shapes)
+    owners, boxes = boxes_in(features.crs, frames, size)
+    hits, found = tree.query(boxes)
+    near = {slot: found[places] for slot, places in grouped(owners[hits])}
+    for patch, members in _patches(frames, size, np.array(list(near), np.int64)):
+        numbers = np.unique(np.concatenate([near[slot] for slot, _, _ in members]))
+        _, around = boxes_in(features.crs, patch, _PATCH)
+        cut = [
+            _on_frames(features.shapes[numbers], features.crs, box, patch, _PATCH) for box in around
+        ]
+        shapes = np.column_stack(cut).reshape(-1) if cut else np.empty(0, object)
+        canvas = _rasterize(shapes, features.values[numbers].repeat(len(cut)), (_PATCH, _PATCH))
+        for slot, row, col in members:
+            down, across = (slice(max(0, -n), min(size, _PATCH - n)) for n in (row, col))
+            piece = canvas[max(0, row) :, max(0, col) :]
+            yield (
+                slot,
+                (down, across),
+                piece[: down.stop - down.start, : across.stop - across.start],
+            )
+
+
+def _patches(
+    frames: Frames, size: int, slots: Ints
+) -> Iterator[tuple[Frames, list[tuple[int, int, int]]]]:
+    """Yield each patch under some frames, with their slots and their first pixels in it."""
+    patches: dict[tuple[Any, ...], list[tuple[int, int, int]]] = {}
+    some = frames[slots]
+    across, down = some.west / some.pixel_width, -some.north / some.pixel_height
+    cols, rows = (np.floor(each + 1e-6).astype(np.int64) for each in (across, down))
+    kinds = some.system, some.pixel_width, some.pixel_height
+    phases = np.round(across - cols, 6), np.round(down - rows, 6)
+    lattices = zip(*(each.tolist() for each in (*kinds, *phases)), strict=True)
+    for slot, row, col, lattice in zip(
+        slots.tolist(), rows.tolist(), cols.tolist(), lattices, strict=True
+    ):
+        for top in range(row // _PATCH * _PATCH, row + size, _PATCH):
+            for left in range(col // _PATCH * _PATCH, col + size, _PATCH):
+                patches.setdefault((*lattice, top, left), []).append((slot, row - top, col - left))
+    for (system, width, height, east, south, top, left), members in patches.items():
+        patch = Frames(
+            system=np.array([system]),
+            west=np.array([(left + east) * width]),
+            north=np.array([-(top + south) * height]),
+            pixel_width=np.array([width]),
+            pixel_height=np.array([height]),
+            systems=frames.systems,
+        )
+        yield patch, members
+
+
+def _on_frames(shapes: Array, crs: str, boxes: Any, frames: Frames, size: int) -> Array:
+    """Return shapes in pixels of one frame, or each of its own, less what lies outside a box."""
+    shapes = shapes.copy()
+    boxes = np.broadcast_to(np.asarray(boxes, object), len(shapes))
+    crossing = ~shapely.contains(boxes, shapely.envelope(shapes))
+    shapes[crossing] = shapely.intersection(shapes[crossing], boxes[crossing])
+    own = frames.systems[frames.system[0]]
+    if own != crs:
+        west, south, east, north = shapely.bounds(boxes).T
+        longest = np.minimum(east - west, north - south) * min(1, _PIECE / size)
+        shapes = shapely.segmentize(shapes, longest)
+    corners, whose = shapely.get_coordinates(shapes, return_index=True)
+    x, y = projected(crs, own, *corners.T)
+    at = frames[whose if len(frames) > 1 else np.zeros_like(whose)]
+    angular, metres = units(own)
+    if angular:
+        turn = 360 * METRES_A_DEGREE / metres
+        x -= turn * np.rint((x - at.west) / turn)
+    pixels = np.column_stack([(x - at.west) / at.pixel_width, (at.north - y) / at.pixel_height])
+    return shapely.set_coordinates(shapes, pixels)
+
+
+def _rasterize(shapes: Array, values: Array, shape: tuple[int, int]) -> Array:
+    """Burn shapes that are given in pixels. A later one wins."""
+    from rasterio import Affine
+    from rasterio.features import rasterize
+
+    while shapely.get_type_id(shapes).max(initial=0) > shapely.GeometryType.POLYGON:
+        shapes, whose = shapely.get_parts(shapes, return_index=True)
+        values = values[whose]
+    kept = ~shapely.is_empty(shapes)
+    shapes, values = shapes[kept], np.append(np.zeros(1, values.dtype), values[kept])
+    # GDAL takes values as doubles, so it burns each shape's place.
+    places = np.zeros(shape, np.int32)
+    if len(shapes):
+        # rasterio takes pixels of 1 for a missing georeference.
+        north_up = shapely.transform(shapes, lambda xy: xy * (2, -2))
+        pairs = zip(north_up, range(1, len(values)), strict=True)
+        with _BURNING:
+            rasterize(pairs, out=places, transform=Affine.scale(2, -2))
+    return values[places]
+
+
+def burn_own(
+    shapes: Array, crs: str, frames: Frames, size: int
+) -> Iterator[tuple[Ints, Array, Bools]]:
+    """Burn each shape into its own frame. Yield slots, their chips, and which shapes stick out."""
+    pitch = size + 4 * _MARGIN
+    step = max(1, _ATLAS_PIXELS // (pitch * size))
+    for _, members in frames.by_system():
+        for start in range(0, len(members), step):
+            slots = members[start : start + step]
+            owners, boxes = boxes_in(crs, some := frames[slots], size)
+            hit = shapely.intersects(shapes[slots][owners], boxes)
+            owners, boxes = owners[hit], boxes[hit]
+            chips, over = np.zeros((len(slots), size, size), np.uint8), np.zeros(len(slots), bool)
+            if len(owners):
+                cut = _on_frames(shapes[slots][owners], crs, boxes, some[owners], size)
+                bounds: Floats = shapely.bounds(cut)
+                over[owners[((bounds < -1e-6) | (bounds > size + 1e-6)).any(axis=1)]] = True
+                whole = shapely.contains(boxes, shapely.envelope(shapes[slots][owners]))
+                over[owners[~whole & (np.bincount(owners)[owners] == 1)]] = True
+                chips[:] = _side_by_side(cut, owners, len(slots), size, pitch)
+            yield slots, chips, over
+
+
+def _side_by_side(shapes: Array, cells: Ints, count: int, size: int, pitch: int) -> Array:
+    """One call of GDAL costs as much as many small shapes, so they are burned one below another."""
+    shapes = shapely.clip_by_rect(shapes, -_MARGIN, -_MARGIN, size + _MARGIN, size + _MARGIN)
+    corners, whose = shapely.get_coordinates(shapes, return_index=True)
+    # On a grid that sums keep exact, a shape burns the same in any cell.
+    corners = np.rint(corners * 2**20) / 2**20
+    corners[:, 1] += cells[whose] * pitch
+    ones = np.ones(len(shapes), np.uint8)
+    atlas = _rasterize(shapely.set_coordinates(shapes, corners), ones, (count * pitch, size))
+    return atlas.reshape(count, pitch, size)[:, :size]

@@ -1,0 +1,226 @@
+"""An area, and the grid of frames that covers it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import shapely
+
+from chipmill.errors import InputError
+from chipmill.model.arrays import Ints
+from chipmill.model.frames import Frames
+from chipmill.model.grid import Grid
+from chipmill.model.projection import WGS84, projected, units
+from chipmill.model.samples import Samples
+from chipmill.model.scene import File
+from chipmill.model.schema import MAX_ROWS
+from chipmill.rasters.gdal import open_header
+from chipmill.rasters.headers import crs_name, require_place
+from chipmill.samples.features import NAMED_SUFFIXES, read_shapes
+
+# An edge is straight in its own CRS. In pieces of this length it is so in any, to a centimetre.
+_PIECE_METRES = 500
+# Of a pixel: an area that reaches only this far into one does not need it.
+_SLIVER = 1e-3
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Area:
+    path: Path
+    crs: str
+    shape: Any  # shapely's
+
+    @classmethod
+    def read(cls, path: Path, sheet: str | None, crs: str | None) -> Area:
+        """Take a vector file's polygons together, or the ground that a raster spans."""
+        if path.suffix.lower() not in NAMED_SUFFIXES and path.is_file():
+            with open_header(File(location=str(path.absolute()), any_kind=True)) as dataset:
+                try:
+                    require_place(dataset)
+                except InputError as error:
+                    raise InputError(f"--area {path}: {error}") from None
+                corners = np.array([[0, 1, 1, 0], [0, 0, 1, 1]]) * [
+                    [dataset.width],
+                    [dataset.height],
+                ]
+                shape = shapely.Polygon(np.column_stack(dataset.transform @ tuple(corners)))
+                return cls(path=path, crs=crs_name(dataset.crs.to_wkt()), shape=shape)
+        _, shapes, own = read_shapes(path, sheet, crs)
+        shape = _polygons(shapely.union_all(shapes[shapely.get_dimensions(shapes) == 2]))
+        if shape.is_empty:
+            raise InputError(f"--area {path} holds no polygon. For points or lines, use --points.")
+        return cls(path=path, crs=own, shape=shape)
+
+    def probes(self) -> Samples:
+        """Return points all over the area's box, which tell what imagery may matter."""
+        west, south, east, north = self.shape.bounds
+        x, y = np.meshgrid(np.linspace(west, east, 256), np.linspace(south, north, 256))
+        return self._samples(x.reshape(-1), y.reshape(-1), self.crs)
+
+    def by_zone(self) -> Iterator[tuple[str, Any]]:
+        """Yield the part of the area in each UTM zone, in that zone's CRS."""
+        if not (angular := units(self.crs)[0]):
+            lon, _ = projected(self.crs, WGS84, *shapely.get_coordinates(self.shape).T)
+        crossing = not angular and np.ptp(lon) > 180
+        whole = moved(self.shape, self.crs, WGS84, about=180 if crossing else None)
+        west, _, east, _ = whole.bounds
+        for strip in range(int(west // 6), int(east // 6) + 1):
+            for base, south, north in ((32600, 0, 90), (32700, -90, 0)):
+                part = _polygons(whole & shapely.box(6 * strip, south, 6 * strip + 6, north))
+                if not part.is_empty:
+                    crs = f"EPSG:{base + (strip + 30) % 60 + 1}"
+                    alone = part.area > whole.area * (1 - 1e-9)
+                    yield (
+                        crs,
+                        moved(self.shape, self.crs, crs) if alone else moved(part, WGS84, crs),
+                    )
+
+    def by_lattice(self, grids: Sequence[tuple[str, Grid]]) -> Iterator[tuple[str, Grid, Any]]:
+        """Share the area among the lattices of some rasters, the one with most of it first.
+
+        Ground that none has goes to that first one.
+        """
+        lattices: list[tuple[str, Grid, list[Any]]] = []
+        for crs, grid in dict.fromkeys(grids):
+            same = (each for each in lattices if each[0] == crs and each[1].shares_lattice(grid))
+            if (found := next(same, None)) is None:
+                lattices.append(found := (crs, grid, []))
+            found[2].append(shapely.box(grid.west, grid.south, grid.east, grid.north))
+        offers = []
+        for crs, grid, boxes in lattices:
+            own = _polygons(moved(self.shape, self.crs, crs) & shapely.union_all(boxes))
+            if not own.is_empty:
+                offers.append((crs, grid, moved(own, crs, self.crs) & self.shape))
+        offers.sort(key=lambda offer: -round(offer[2].area / self.shape.area, 6))
+        rest, parts = self.shape, []
+        for crs, grid, ground in offers:
+            # Projecting there and back leaves slivers along the edges.
+            slack = _SLIVER * grid.pixel_height * units(crs)[1] / units(self.crs)[1]
+            ground = ground.buffer(max(slack, 0.05 / units(self.crs)[1]), join_style="mitre")
+            parts.append(_polygons(rest & ground))
+            rest = _polygons(rest - ground)
+        for number, ((crs, grid, _), part) in enumerate(zip(offers, parts, strict=True)):
+            if number == 0:
+                part = part | rest if any(not each.is_empty for each in parts[1:]) else self.shape
+            if not part.is_empty:
+                yield crs, grid, moved(part, self.crs, crs)
+
+    def cover(
+        self, regions: Sequence[tuple[str, Grid, Any]], size: int, stride: int
+    ) -> tuple[Samples, Frames, list[dict[str, Any]]]:
+        """Lay frames over regions, each on a lattice. Also return the pixels that each spans."""
+        laid, spans, count = [], [], 0
+        for crs, grid, shape in regions:
+            own = _spanning(grid, shape)
+            rows, cols = _origins(own, shape, size, stride, MAX_ROWS - count, self.path)
+            laid.append((np.arange(count, count := count + len(rows)), crs, own, rows, cols))
+            spans.append({"crs": crs, "bounds": [own.west, own.south, own.east, own.north]})
+        if not count:
+            raise InputError(f"--area {self.path} lies on none of the imagery. Check its CRS.")
+        frames = Frames.blank(count)
+        for each in laid:
+            frames.lay(*each)
+        crs = frames.systems[0] if len(frames.systems) == 1 else WGS84
+        x, y = frames.places(crs, np.array([size / 2]), np.array([size / 2]))
+        return self._samples(x[:, 0], y[:, 0], crs), frames, spans
+
+    def _samples(self, x: Any, y: Any, crs: str) -> Samples:
+        seq = np.arange(len(x))
+        return Samples(
+            source=str(self.path),
+            folder=self.path.parent,
+            x=x,
+            y=y,
+            x_name="x",
+            y_name="y",
+            crs=crs,
+            seq=seq,
+            lines=seq,
+            line_word="SEQ",
+            tile=None,
+            columns=pa.table({}),
+        )
+
+
+def moved(shape: Any, source: str, target: str, about: float | None = None) -> Any:
+    """Project a shape, or give an empty one if it has no place there.
+
+    Longitudes are written within half a turn of `about`.
+    """
+    if source == target:
+        return shape
+    shape = shapely.segmentize(shape, max(_PIECE_METRES / units(source)[1], shape.length / 1e6))
+    x, y = projected(source, target, *shapely.get_coordinates(shape).T)
+    if not np.isfinite(x + y).all():
+        return shapely.Polygon()
+    x = x if about is None else (x - about + 180) % 360 + about - 180
+    return _polygons(shapely.make_valid(shapely.set_coordinates(shape, np.column_stack([x, y]))))
+
+
+def _polygons(shape: Any) -> Any:
+    parts = shapely.get_parts(shapely.get_parts(shape))
+    return shapely.MultiPolygon([*parts[shapely.area(parts) > 0]])
+
+
+def _spanning(lattice: Grid, shape: Any) -> Grid:
+    """Return the pixels of a lattice that a shape's box reaches into."""
+    west, south, east, north = shape.bounds
+    across = (np.array([west, east]) - lattice.west) / lattice.pixel_width
+    down = (lattice.north - np.array([north, south])) / lattice.pixel_height
+    (left, right), (top, bottom) = (
+        (int(np.floor(low + _SLIVER)), int(np.ceil(high - _SLIVER))) for low, high in (across, down)
+    )
+    return Grid(
+        west=lattice.west + left * lattice.pixel_width,
+        north=lattice.north - top * lattice.pixel_height,
+        pixel_width=lattice.pixel_width,
+        pixel_height=lattice.pixel_height,
+        width=max(1, right - left),
+        height=max(1, bottom - top),
+    )
+
+
+def _origins(
+    grid: Grid, shape: Any, size: int, stride: int, most: int, path: Path
+) -> tuple[Ints, Ints]:
+    """Return, row by row, the first pixels of the frames that hold some of a shape."""
+    if shape.area / (grid.pixel_width * grid.pixel_height * stride**2) > most:
+        raise InputError(
+            f"--area {path} needs more than the limit of {MAX_ROWS:,} chips. Take a larger --size, "
+            "--stride or --resolution, or a part of it."
+        )
+    down, across = (-(-max(0, side - size) // stride) + 1 for side in (grid.height, grid.width))
+    corner, pixel = (grid.west, grid.north), (grid.pixel_width, -grid.pixel_height)
+    shape = shapely.transform(shape, lambda xy: (xy - corner) / pixel)
+    rows, cols = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    for top, strip in _strips(shape, range(down), grid.width, size, stride):
+        # Each connected piece of a strip reaches every frame between its ends.
+        marks = np.zeros(across + 1, np.int64)
+        left, _, right, _ = shapely.bounds(shapely.get_parts(strip)).T
+        first = np.floor((left + _SLIVER - size) / stride).astype(np.int64) + 1
+        stop = np.maximum(np.ceil((right - _SLIVER) / stride).astype(np.int64), first)
+        np.add.at(marks, first.clip(0, across), 1)
+        np.add.at(marks, stop.clip(0, across), -1)
+        cols.append(np.flatnonzero(np.cumsum(marks)) * stride)
+        rows.append(np.full(len(cols[-1]), top))
+    return np.concatenate(rows), np.concatenate(cols)
+
+
+def _strips(
+    shape: Any, lines: range, width: int, size: int, stride: int
+) -> Iterator[tuple[int, Any]]:
+    """Yield the part of a shape in each line of frames. Halving keeps a detailed one quick."""
+    top, bottom = lines[0] * stride, lines[-1] * stride + size
+    part = _polygons(shape & shapely.box(-1, top + _SLIVER, width + 1, bottom - _SLIVER))
+    if part.is_empty:
+        return
+    if len(lines) == 1:
+        yield top, part
+        return
+    for half in (lines[: len(lines) // 2], lines[len(lines) // 2 :]):
+        yield from _strips(part, half, width, size, stride)

@@ -1,0 +1,125 @@
+"""A column of dates, as people type them and as spreadsheets save them."""
+
+from __future__ import annotations
+
+import logging
+import re
+from contextlib import suppress
+from datetime import UTC, date, datetime, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from chipmill.errors import InputError
+from chipmill.model.arrays import Array
+from chipmill.samples.columns import named_column
+from chipmill.samples.tables import Table
+from chipmill.samples.tables.cells import plain
+
+log = logging.getLogger(__name__)
+
+_FIRST, _LAST = date(1900, 1, 1), date(2199, 12, 31)
+_NOTHING = ("", "na", "n/a", "nan", "nat", "null", "none", "-", "#n/a")
+_SHORT = re.compile(r"(\d\d?)([-/. ])\s?(\d\d?)\2\s?(\d{4}|\d\d)(?!\d)")
+_SERIAL = re.compile(r"(\d{5})([.,]\d+)?")
+_STAMP = re.compile(r"(\d{10})(\d{3})?(\.\d+)?")
+_EXCEL_DAY_0 = date(1899, 12, 30)
+
+
+def read_days(table: Table, column: str, written: str | None) -> Array:
+    """Return each row's day in UTC, or NaT. `written` is a format as `strptime` takes it."""
+    name = named_column(table, column, "--date-column")
+    cells = plain(table.columns[name])
+    if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
+        days = cells.to_numpy().astype("datetime64[D]")
+        days[(days < np.datetime64(_FIRST)) | (days > np.datetime64(_LAST))] = "NaT"
+        return _checked(table, name, days, cells.is_valid().to_numpy(), written)
+    try:
+        text = pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null("")
+    except pa.ArrowException as error:
+        raise InputError(f"{table.source}: {name} holds {cells.type}, not dates.") from error
+    distinct = pc.unique(text)
+    words, places = distinct.to_pylist(), pc.index_in(text, distinct).to_numpy()
+    day_first = not written and _is_day_first(table, name, words)
+    found = np.array([_day(word, written, day_first) for word in words], "datetime64[D]")
+    given = np.array([word.lower() not in _NOTHING for word in words])
+    return _checked(table, name, found[places], given[places], written)
+
+
+def _checked(table: Table, name: str, days: Array, given: Array, written: str | None) -> Array:
+    bad = np.flatnonzero(np.isnat(days) & given)
+    if np.isnat(days).all():
+        example = f" {table.where(bad[0])} has {table.cell(name, bad[0])!r}." if len(bad) else ""
+        raise InputError(
+            f"{table.source}: no cell of {name} is a day{f' written as {written}' * bool(written)}."
+            f"{example} Write them as 2023-06-14, or give --date-format, such as %d/%m/%Y."
+        )
+    if len(bad):
+        log.warning(
+            "%s: %s is not a date (%r), so the row has none.",
+            *(table.where(bad), name, table.cell(name, bad[0])),
+        )
+    return days
+
+
+def _is_day_first(table: Table, name: str, words: list[str]) -> bool:
+    """Settle the order for the whole column, from the cells that can be read in one way only."""
+    short = [word for word in words if _SHORT.match(word)]
+    readings = [(word, _day(word, None, True), _day(word, None, False)) for word in short]
+    by_day = [word for word, one, other in readings if one and not other]
+    by_month = [word for word, one, other in readings if other and not one]
+    unclear = [word for word, one, other in readings if one and other and one != other]
+    if by_day and by_month:
+        fault = f"has both day-first and month-first dates ({by_day[0]} and {by_month[0]})"
+    elif unclear and not (by_day or by_month):
+        fault = f"could be day-first or month-first ({unclear[0]})"
+    else:
+        return not by_month
+    found = _SHORT.match((by_day or unclear)[0])
+    gap, year = (found[2], "Y" if len(found[4]) == 4 else "y") if found else ("/", "Y")
+    raise InputError(
+        f"{table.source}: {name} {fault}. Give --date-format %d{gap}%m{gap}%{year} or "
+        f"%m{gap}%d{gap}%{year}."
+    )
+
+
+def _day(word: str, written: str | None, day_first: bool) -> date | None:
+    try:
+        moment = _formatted(word, written) if written else _guessed(word, day_first)
+        day = moment and (moment.astimezone(UTC) if moment.tzinfo else moment).date()
+    except (ValueError, OverflowError, re.error):
+        return None
+    return day if day and _FIRST <= day <= _LAST else None
+
+
+def _formatted(word: str, written: str) -> datetime:
+    """A spreadsheet keeps the cells that it took for dates as such, and may add a time of day."""
+    for text in (word, re.split(r"[ T]\d\d?:", word)[0]):
+        with suppress(ValueError):
+            return datetime.strptime(text, written)
+    if not re.match(r"\d{4}-\d\d-\d\d", word):
+        raise ValueError(word)
+    return datetime.fromisoformat(word)
+
+
+def _guessed(word: str, day_first: bool) -> datetime | None:
+    from dateutil import parser
+
+    if serial := _SERIAL.fullmatch(word):
+        return datetime.combine(_EXCEL_DAY_0 + timedelta(int(serial[1])), datetime.min.time())
+    if stamp := _STAMP.fullmatch(word):
+        return datetime.fromtimestamp(int(stamp[1]), UTC)
+    if short := _SHORT.match(word):
+        day, month = (short[1], short[3]) if day_first else (short[3], short[1])
+        year = datetime.strptime(short[4], "%Y" if len(short[4]) == 4 else "%y").year
+        word = f"{date(year, int(month), int(day))}{word[short.end() :]}"
+    word = word.removesuffix(".0") if re.fullmatch(r"\d{8}\.0", word) else word
+    with suppress(ValueError):
+        return datetime.fromisoformat(word)
+    # Six digits have too many readings, and a year that comes first is followed by the month.
+    if len(word) > 64 or word.isdigit() or re.match(r"\d{4}\D(1[3-9]|[2-9]\d)", word):
+        return None
+    # What a cell leaves out is taken from the default, so two of them show whether it is whole.
+    one, other = (parser.parse(word, default=datetime(2000 + n, n, n)) for n in (4, 8))
+    return one if one == other else None

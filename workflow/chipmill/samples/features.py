@@ -1,0 +1,139 @@
+"""Vector files as shapes with values: labels to burn, and areas to cover."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import shapely
+
+from chipmill.errors import InputError
+from chipmill.model.arrays import Array
+from chipmill.model.codes import blank_of
+from chipmill.model.projection import projected, units
+from chipmill.model.sources import Features
+from chipmill.progress import counted
+from chipmill.samples import positions
+from chipmill.samples.columns import named_column
+from chipmill.samples.shapes import repaired
+from chipmill.samples.tables import Table, read_table
+from chipmill.samples.tables.cells import is_empty, is_text, matches, plain
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".gpkg", ".shp", ".fgb", ".geojson", ".geojsonl", ".parquet", ".geoparquet")
+# These are vectors only when they are named, and not when they lie in a folder.
+NAMED_SUFFIXES = (*SUFFIXES, ".json", ".csv", ".tsv", ".zip", ".gz", ".kml")
+
+# No leading zeros: 007 is a code.
+_NUMBER = r"^\s*([+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][+-]?\d+)?)?\s*$"
+
+
+def read_shapes(path: Path, sheet: str | None, crs: str | None = None) -> tuple[Table, Array, str]:
+    """Return a file's table, its shapes and their CRS, which is `crs` if it states none."""
+    table = positions.with_cell_geometry(read_table(path, sheet=sheet), named=False)
+    if not (geometry := table.geometry):
+        raise InputError(
+            f"{path} holds no shapes. Give GeoPackage, GeoJSON, Shapefile or the like."
+        )
+    if geometry.problem:
+        raise InputError(f"{geometry.problem.rpartition(', or name')[0]}.")
+    if (shapes := geometry.shapes) is None:
+        x, y = (table.columns[name].to_numpy() for name in (geometry.x, geometry.y))
+        shapes = np.array(shapely.points(x, y))
+        shapes[np.isnan(x + y)] = None
+    shapes = repaired(table, shapes)
+    stated = geometry.crs and positions.spell(positions.parse_crs(geometry.crs, f"{path}'s CRS"))
+    corners = np.abs(shapely.get_coordinates(shapes))
+    # GeoJSON in metres often states no CRS, which by its standard means degrees.
+    if stated and units(stated)[0] and (corners > (400, 100)).any():
+        stated = None
+    if not (known := stated or (crs and positions.spell(positions.parse_crs(crs, "--crs")))):
+        raise InputError(
+            f"{path} states no CRS that fits its coordinates. Save it again with one, or keep "
+            "its .prj file beside it."
+        )
+    return table, shapes, known
+
+
+def read_features(
+    paths: Sequence[Path], column: str | None, sheet: str | None
+) -> tuple[Features, list[str] | None]:
+    """Return the features of files in order, and the names of text classes, from class 1 on."""
+    shapes, cells, target = [], [], ""
+    for path in paths:
+        table, found, crs = read_shapes(path, sheet)
+        if crs != (target := target or crs):
+            found = _moved(found, crs, target)
+        kept = ~shapely.is_missing(found)
+        shapes.append(found[kept])
+        if column is not None:
+            cells.append(_cells(table, column).filter(kept))
+    joined = np.concatenate(shapes)
+    if column is None:
+        return Features(crs=target, shapes=joined, values=np.ones(len(joined), np.uint8)), None
+    if len({is_text(each) for each in cells if each.null_count < len(each)}) > 1:
+        raise InputError(
+            f"{paths[0]}: {column} is text in some of the files, and numbers in others."
+        )
+    tables = [pa.table({"cells": each}) for each in cells]
+    values, classes = _values(pa.concat_tables(tables, promote_options="permissive")["cells"])
+    if empty := int(np.count_nonzero((values != values) | (values == blank_of(values.dtype.name)))):
+        log.warning(
+            "%s: %s no %s, and %s burned as no data.",
+            *(paths[0], counted(empty, "feature") + (" has" if empty == 1 else " have"), column),
+            "is" if empty == 1 else "are",
+        )
+    return Features(crs=target, shapes=joined, values=values), classes
+
+
+def _moved(shapes: Array, source: str, target: str) -> Array:
+    pieces = shapely.segmentize(shapes, 200 / units(source)[1])
+    return shapely.transform(
+        pieces, lambda x, y: projected(source, target, x, y), interleaved=False
+    )
+
+
+def _cells(table: Table, column: str) -> pa.ChunkedArray:
+    cells = plain(table.columns[named_column(table, column, "the column to burn")])
+    cells = pc.if_else(is_empty(cells), None, cells)
+    kind = cells.type
+    if pa.types.is_boolean(kind) or pa.types.is_null(kind):
+        return cells.cast(pa.int64())
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return cells
+    try:
+        text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    except pa.ArrowException as error:
+        raise InputError(f"{table.source}: {column} holds {kind}, not numbers or text.") from error
+    # A text table has no types, so there numbers are told by their look.
+    looks = (table.separator or pa.types.is_decimal(kind)) and matches(
+        text.fill_null(""), _NUMBER
+    ).all()
+    return text.cast(pa.float64()) if looks else text
+
+
+def _values(cells: pa.ChunkedArray) -> tuple[Array, list[str] | None]:
+    """Take the smallest type that holds the values, with its largest to spare for no data."""
+    classes = None
+    if is_text(cells):
+        names = pc.unique(cells).drop_null().sort()
+        cells, classes = pc.add(pc.index_in(cells, names), 1), names.to_pylist()
+    given, values = cells.is_valid().to_numpy(), cells.fill_null(0).to_numpy()
+    whole = values.dtype.kind != "f" or ((values % 1 == 0) & (np.abs(values) < 2**53)).all()
+    dtype = "float32" if (values == values.astype(np.float32)).all() else "float64"
+    if whole:
+        low, high = int(values.min(initial=0)), int(values.max(initial=0))
+        fitting = (
+            kind
+            for kind in ("uint8", "uint16", "int16", "int32", "int64")
+            if np.iinfo(kind).min <= low and high < np.iinfo(kind).max
+        )
+        dtype = next(fitting, "uint64")
+    values = values.astype(dtype)
+    values[~given] = blank_of(dtype)
+    return values, classes

@@ -1,0 +1,52 @@
+"""Lines and polygons: repairing them, and finding where their chips go."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import shapely
+
+from chipmill.errors import InputError
+from chipmill.model.arrays import Array
+from chipmill.progress import counted
+from chipmill.samples.tables import Table
+from chipmill.samples.tables.geometry import with_points, without
+
+log = logging.getLogger(__name__)
+
+
+def repaired(table: Table, shapes: Array) -> Array:
+    """Return flat, valid shapes, with None for empty ones. A repaired polygon stays an area."""
+    shapes = shapely.force_2d(shapes)
+    shapes[shapely.is_empty(shapes)] = None
+    corners, whose = shapely.get_coordinates(shapes, return_index=True)
+    if len(rows := np.unique(whose[~np.isfinite(corners).all(axis=1)])):
+        raise InputError(f"{table.where(rows)}: a coordinate is not a number. Mend the shape.")
+    if len(rows := np.flatnonzero(~shapely.is_valid(shapes) & ~shapely.is_missing(shapes))):
+        log.warning("%s: repaired %s.", table.where(rows), counted(len(rows), "invalid shape"))
+        areas = shapely.make_valid(shapes[rows], method="structure", keep_collapsed=False)
+        shapes[rows] = np.where(shapely.is_empty(areas), shapely.make_valid(shapes[rows]), areas)
+    return shapes
+
+
+def anchored(table: Table) -> Table:
+    """Give a table of shapes the coordinates of a point on each: its centroid, if that will do."""
+    if not (geometry := table.geometry) or geometry.shapes is None:
+        return table
+    shapes = repaired(table, geometry.shapes)
+    kinds = shapely.get_dimensions(shapes)
+    if len(rows := np.flatnonzero((kinds == 0) & (shapely.get_num_coordinates(shapes) > 1))):
+        raise InputError(
+            f"{table.where(rows)}: the geometry is a MultiPoint, which has no one place. Give a "
+            "row to each point, or name coordinate columns with --x and --y."
+        )
+    points = shapely.centroid(shapes)
+    outside = ~shapely.intersects(shapes, points)
+    lines = outside & np.isin(shapely.get_type_id(shapes), (1, 5))
+    points[outside] = shapely.point_on_surface(shapes[outside])
+    points[lines] = shapely.line_interpolate_point(shapes[lines], 0.5, normalized=True)
+    x, y = shapely.get_x(points), shapely.get_y(points)
+    placed = with_points(without(table, geometry.column), "geometry", x, y, geometry.crs)
+    return replace(placed, geometry=replace(placed.geometry or geometry, shapes=shapes))
