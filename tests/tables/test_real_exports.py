@@ -1,5 +1,8 @@
 """Tables and configs as GBIF, GPS loggers, Earth Engine and word processors write them."""
 
+from contextlib import suppress
+
+import numpy as np
 import pytest
 
 from chipmill.config.loading import load_config
@@ -133,3 +136,73 @@ def test_a_last_cell_that_takes_in_one_likely_row_is_warned_of(tmp_path, caplog)
     points = read(tmp_path, "lat,lon,place", '46,11,"Upper', '47,12,depth 12"')
     assert points.y.tolist() == [46]
     assert "line 2: a quoted last cell" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'n,lat,lon\n"a,1.5N,2.5E\nb,3N,4E\nc 12",5N,6E',
+        'n,lat,lon\n"a,1e0,2e0\nb,.3,.4\nc 12",5e0,6e0',
+        'n,lat,lon\n"a,,\nb,3,4\nc 12",5,6',
+        'n,lat,lon\n"a,1,2\nb 12",NA,NA',
+        'n,wkt\n"a,POINT (1 2)\nb,POINT (3 4)\nc 12",POINT (5 6)',
+        'id,n,lat,lon,o\n1,"a,1,2,x\n2,b 12",3,4,"x, y"',
+    ],
+)
+def test_swallowed_rows_are_noticed_however_their_positions_are_written(tmp_path, text):
+    with pytest.raises(InputError, match=r"line 2: .*look like rows"):
+        read(tmp_path, text)
+
+
+def test_a_stray_quote_among_tabs_keeps_short_rows(tmp_path):
+    points = read(tmp_path, "n\tlat\tlon\tz", '"a\t1\t2', "b\t3\t4", 'c"\t5\t6', "d\t7\t8\tz")
+    assert points.y.tolist() == [1, 3, 5, 7]
+
+
+@pytest.mark.parametrize("address", ["Farm, Lane, Hill\nTown", "Farm\n12, High St, Town\nUK"])
+def test_an_address_with_a_rows_commas_is_one_cell(tmp_path, address):
+    points = read(tmp_path, "address,lat,lon", f'"{address}",46,11')
+    assert points.columns["address"].to_pylist() == [address]
+
+
+@pytest.mark.parametrize(
+    "name", ["survey_direction", "valley_side", "plate_ref", "chemical", "flux_direction"]
+)
+def test_a_name_that_only_ends_like_a_hemispheres_gives_no_sign(tmp_path, name):
+    points = read(tmp_path, f"lat,lon,{name}", "1,2,S", "3,4,W")
+    assert (points.x.tolist(), points.y.tolist()) == ([2, 4], [1, 3])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,lat,b,lon\nS,1,W,2\nN,3,E,4",
+        "lat,lon,lat_h,lon_h\n1,2,S,W\n3,4,N,E",
+        "lat,lon,hemisphere\n1,2,SW\n3,4,NE",
+        "lat,lon,ns,ew\n1,2,Southern,Western\n3,4,Northern,Eastern",
+        "lat,lat_sign,lon,lon_sign\n1,-,2,-1\n3,+,4,1",
+        "site_lat,site_lon,site_lat_dir,site_lon_dir\n1,2,S,W\n3,4,N,E",
+    ],
+)
+def test_other_ways_to_write_hemispheres(tmp_path, text):
+    points = read(tmp_path, text)
+    assert (points.x.tolist(), points.y.tolist()) == ([-2, 4], [-1, 3])
+
+
+def test_one_odd_hemisphere_costs_only_its_own_row(tmp_path, caplog):
+    points = read(tmp_path, "lat,a,lon,b", "1,S,2,W", "3,S,4,W", "5,S,6,?")
+    assert (points.x[:2].tolist(), points.y[:2].tolist()) == ([-2, -4], [-1, -3])
+    assert "line 4: b is '?'" in caplog.text
+
+
+def test_a_column_of_o_is_not_taken_for_east(tmp_path, caplog):
+    with suppress(InputError):
+        assert np.isnan(read(tmp_path, "lat,ns,lon,ew", "1,S,2,O", "3,N,4,O").x).all()
+    assert "ew is 'O'" in caplog.text
+
+
+def test_degrees_north_are_a_coordinate_and_an_indicator_is_its_side(tmp_path):
+    points = read(tmp_path, "lat_deg_north,lon_deg_east", "1,2")
+    assert (points.x[0], points.y[0]) == (2, 1)
+    points = read(tmp_path, "lat,lon,Latitude N/S Indicator,lon_compass_direction", "1,2,S,W")
+    assert (points.x[0], points.y[0]) == (-2, -1)

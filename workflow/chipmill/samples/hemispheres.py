@@ -6,6 +6,7 @@ import logging
 import re
 
 import numpy as np
+import pyarrow as pa
 
 from chipmill.errors import InputError
 from chipmill.model.arrays import Bools, Floats
@@ -17,28 +18,37 @@ log = logging.getLogger(__name__)
 
 # For each axis, east and then north: the columns' names, and the positive and negative cells.
 _SIDE = r"(hem\w*|dir(ection)?|ref(erence)?|sign|side|ind(icator)?|card\w*|ns|ew|sn|we)"
-_NAMES = (
-    re.compile(rf"(ew|we|eorw|east(or)?west|westeast){_SIDE}?|\w*(lon\w*|lng|x){_SIDE}"),
-    re.compile(rf"(ns|sn|nors|north(or)?south|southnorth){_SIDE}?|\w*(lat\w*|y){_SIDE}"),
+_UNIT = r"(dd|dms|deg(rees?)?|dec(imal)?|compass)"
+_NAMES = tuple(
+    re.compile(rf"({both}){_SIDE}?|(gps)?(?P<of>\w*?)({axis})(h|{_UNIT}?{_SIDE}{{1,2}})")
+    for both, axis in (
+        ("ew|we|eorw|east(or)?west|westeast", "lon(g(itud(e|inal)?)?)?|lng|x"),
+        ("ns|sn|nors|north(or)?south|southnorth", "lat(itud(e|inal)?)?|y"),
+    )
 )
-_CELLS = (("e|east", "w|west"), ("n|north", "s|south"))
-_EITHER = re.compile(r"hemi\w*")
+_CELLS = (
+    ("[ns]?e|east(ern)?", "[ns]?w|west(ern)?"),
+    ("n[ew]?|north(ern)?", "s[ew]?|south(ern)?"),
+)
+_SIGNS = (r"\+|\+?1", "-1?")
+# It is east in German and west in French.
+_AMBIGUOUS = r"(?i)^\s*o\.?\s*$"
+_EITHER = re.compile(r"hemis[pf]|hemi$|^hemi(l[ao]|ns|ew)")
 
 
 def is_hemisphere_name(name: str) -> bool:
-    return any(pattern.fullmatch(name_key(name)) for pattern in _NAMES)
+    """Tell whether a column is named as a coordinate's side, and so is not the coordinate."""
+    key = name_key(name)
+    return any(pattern.fullmatch(key) for pattern in _NAMES)
 
 
 def apply_hemispheres(table: Table, names: tuple[str, str], axes: tuple[Floats, Floats]) -> None:
     """Give the coordinates their signs, in place."""
     header = table.columns.column_names
-    following = [header[header.index(name) + 1 :][:1] for name in names]
-    # Loggers put each letter right after its number, under any name.
-    paired = all(after and _fits(table, after[0], axis) for axis, after in enumerate(following))
+    paired = _beside(table, names, 1) or _beside(table, names, -1)
     for axis, (name, values) in enumerate(zip(names, axes, strict=True)):
-        keys = {column: name_key(column) for column in header if column not in names}
-        named = [c for c, key in keys.items() if _NAMES[axis].fullmatch(key) or _EITHER.search(key)]
-        found = following[axis] if paired else [c for c in named if _has_sides(table, c, axis)]
+        named = [c for c in header if c not in names and _is_named_for(c, name, axis)]
+        found = [paired[axis]] if paired else [c for c in named if _has_sides(table, c, axis)]
         if table.differ(found):
             raise InputError(
                 f"{table.source}: {' and '.join(found)} could each sign {name}. Keep one."
@@ -47,14 +57,36 @@ def apply_hemispheres(table: Table, names: tuple[str, str], axes: tuple[Floats, 
             _apply(table, name, found[0], axis, values)
 
 
+def _is_named_for(column: str, coordinate: str, axis: int) -> bool:
+    """`start_lat_dir` is named for `start_lat`. `survey_direction` is not, for all its `y`."""
+    key = name_key(column)
+    if found := _NAMES[axis].fullmatch(key):
+        return (found["of"] or "") in name_key(coordinate)
+    return _EITHER.search(key) is not None
+
+
+def _beside(table: Table, names: tuple[str, str], step: int) -> list[str]:
+    """Loggers put each letter right after its number, or right before, under any name."""
+    header = dict(enumerate(table.columns.column_names))
+    places = [table.columns.column_names.index(name) + step for name in names]
+    fit = all(n in header and _fits(table, header[n], axis) for axis, n in enumerate(places))
+    return [header[place] for place in places] if fit else []
+
+
 def _sides(table: Table, column: str, axis: int) -> list[Bools]:
-    cells = plain(table.columns[column])
+    cells, spellings = plain(table.columns[column]), _CELLS[axis]
+    if name_key(column).endswith("sign"):
+        cells = cells.cast(pa.string()) if pa.types.is_integer(cells.type) else cells
+        spellings = f"{spellings[0]}|{_SIGNS[0]}", f"{spellings[1]}|{_SIGNS[1]}"
     if not is_text(cells):
         return [np.zeros(len(cells), bool)] * 2
-    return [matches(cells, rf"(?i)^\s*({words})\.?\s*$") for words in _CELLS[axis]]
+    return [matches(cells, rf"(?i)^\s*({words})\.?\s*$") for words in spellings]
 
 
 def _has_sides(table: Table, column: str, axis: int) -> bool:
+    cells = plain(table.columns[column])
+    if axis == 0 and is_text(cells) and matches(cells, _AMBIGUOUS).any():
+        return True
     return any(side.any() for side in _sides(table, column, axis))
 
 
@@ -63,7 +95,9 @@ def _fits(table: Table, column: str, axis: int) -> bool:
     if not is_text(cells) or not matches(cells.slice(0, 100), r"(?i)^\s*[nsew]").any():
         return False
     known = np.logical_or(*_sides(table, column, axis))
-    return bool(known.any() and (known | is_empty(cells)).all())
+    if np.logical_or(*_sides(table, column, 1 - axis)).any():
+        return False  # points of the compass
+    return bool(known.any() and 2 * known.sum() >= (~is_empty(cells)).sum())
 
 
 def _apply(table: Table, name: str, column: str, axis: int, values: Floats) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import csv
 import io
 import logging
+import re
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -23,10 +24,11 @@ import pyarrow.csv
 
 from chipmill.errors import InputError
 from chipmill.model.arrays import Ints
+from chipmill.progress import counted
 from chipmill.samples.tables.cells import from_strings, is_empty, matches
 from chipmill.samples.tables.dialect import Dialect, records, sniff
 from chipmill.samples.tables.gpu import parse_on_gpu
-from chipmill.samples.tables.header import HeaderTest, filled_width, is_number
+from chipmill.samples.tables.header import HeaderTest, filled_width
 from chipmill.samples.tables.table import Table, list_lines
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,11 @@ log = logging.getLogger(__name__)
 MAX_CELL_CHARACTERS = 2**24
 _BATCH_ROWS = 16_384
 _LINES_COMPARED = 20
+# A number or a position, in any of the ways that they are written, and what stands for a lost one.
+_VALUE = re.compile(
+    r"""[NSEW]? ?[-+]?\.?\d[\d.,E+\-°º'"\u2032\u2033 ]*[NSW]?|POINT[ ZM]*\(.*\)""", re.IGNORECASE
+)
+_MISSING = re.compile(r"|N/?A|NaN|null|None|\\N", re.IGNORECASE)
 
 
 def read_text(path: Path, source: str, test: HeaderTest | None, gpu: bool) -> Table:
@@ -196,22 +203,38 @@ def _has_stray_quote(
     tabbed = dialect.separator == "\t"
     if not spans and (not tabbed or len(row) == dialect.width):
         return False
-    first, *later = (_unquoted(line, dialect) for line in lines[:_LINES_COMPARED])
-    numbers = [place for place, cell in enumerate(first) if is_number(cell)]
-
-    def is_row(cells: list[str]) -> bool:
-        if len(cells) != dialect.width:
-            return False
-        return tabbed or sum(is_number(cells[n]) for n in numbers) >= max(1, min(2, len(numbers)))
-
-    swallows = sum(map(is_row, later))
+    first, later = _unquoted(lines[0], dialect), lines[1:_LINES_COMPARED]
+    places = _value_places(first)
+    if not places and _is_row(lines[0], _value_places(row), dialect):
+        places = _value_places(row)  # The first line's own coordinates are missing.
+    swallows = sum(_is_row(line, places, dialect) for line in later)
     if tabbed:
-        return is_row(first) and (swallows > 0 or len(lines) == 1)
+        return _is_row(lines[0], places, dialect) and (swallows > 0 or len(lines) == 1)
     if swallows == 1 and not any('"' in cell for cell in first[:-1]):
         doubt()
     elif swallows:
-        raise csv.Error(f"it would take in the next {len(lines) - 1:,} lines, which look like rows")
+        taken = counted(len(lines), "line")
+        raise csv.Error(f"it would join {taken}, which look like rows")
     return False
+
+
+def _value_places(cells: Sequence[str]) -> list[int]:
+    return [place for place, cell in enumerate(cells) if _VALUE.fullmatch(cell.strip())]
+
+
+def _is_row(line: str, places: Sequence[int], dialect: Dialect) -> bool:
+    """Tell whether a line has a row's width, and values where another row has them."""
+    cells = _unquoted(line, dialect)
+    if dialect.separator == "\t":
+        # Text seldom holds tabs, so a row that leaves out its last cells counts too.
+        return len(cells) == dialect.width or len({*places} & {*_value_places(cells)}) > 1
+    if len(cells) != dialect.width and not line.startswith('"'):
+        cells = next(records([line], dialect.separator, dialect.padded), [])
+    if len(cells) != dialect.width:
+        return False
+    texts = (cells[place].strip() for place in places if place < len(cells))
+    fitting = sum(bool(_VALUE.fullmatch(text) or _MISSING.fullmatch(text)) for text in texts)
+    return fitting >= max(1, min(2, len(places)))
 
 
 def _unquoted(line: str, dialect: Dialect) -> list[str]:
