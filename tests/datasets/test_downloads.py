@@ -23,6 +23,7 @@ def write_images(root, *folders, **profile):
         ["a/b/field", "a/b/wood"],
         ["data/train/field", "data/test/wood"],
         ["train/images/field", "train/images/wood"],
+        ["train/train/field", "test/test/wood"],
     ],
 )
 def test_a_wrapper_folder_is_no_class(tmp_path, folders):
@@ -36,12 +37,30 @@ def test_a_wrapper_folder_is_no_class(tmp_path, folders):
 
 @pytest.mark.parametrize(
     ("folders", "said"),
-    [(["field"], "only one class"), (["a/x", "a/y", "b/x", "b/y"], "each holds the folders x, y")],
+    [
+        (["field"], "only one class"),
+        (["a/x", "a/y", "b/x", "b/y"], "each holds the folders x, y"),
+        (["Images/x", "Images/y", "samples"], "unlike the others it holds the folders x, y"),
+    ],
 )
 def test_doubtful_classes_are_warned_of(tmp_path, caplog, folders, said):
     write_images(tmp_path / "set", *folders)
     import_dataset("imagefolder", tmp_path / "set", tmp_path / "a.zarr")
     assert said in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        (["train/images/a", "train/images/b", "test/a", "test/b"], "abab"),
+        (["train/images/a", "train/images/b", "test"], "ab"),
+        (["train/a", "train/b", "test/a/b"], "aba"),
+    ],
+)
+def test_only_some_splits_may_have_a_wrapper(tmp_path, folders, classes):
+    write_images(tmp_path / "set", *folders)
+    store = import_dataset("imagefolder", tmp_path / "set", tmp_path / "a.zarr")
+    assert list(store.rows["class"]) == list(classes)
 
 
 def test_a_crs_is_not_guessed_from_a_near_match(tmp_path):
@@ -82,6 +101,33 @@ def test_the_main_array_may_have_any_rank(tmp_path, cli, shape):
     assert np.array_equal(store["tensors"][:], values)
     assert np.array_equal(next(iter(chipmill.Loader(store, 6)))["tensors"], values)
     assert cli("report", store.path, "-o", tmp_path / "a.html").code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("mask", (4, 8, 8, 10)), ("y_train", (4, 8, 8, 3)), ("arr_1", (4, 8, 8))]
+)
+def test_a_mask_is_not_the_main_array_for_its_bytes(tmp_path, name, shape):
+    image = np.random.default_rng(0).integers(0, 255, (4, 8, 8, 3), "uint8")
+    np.savez(tmp_path / "a.npz", **{name: np.ones(shape, "int64")}, image=image)
+    store = import_dataset("npz", tmp_path / "a.npz", tmp_path / "a.zarr")
+    assert np.array_equal(store["tensors"][:], image)
+
+
+def test_the_first_file_names_the_main_array_of_all(tmp_path):
+    ones, paths = np.ones((2, 4, 4, 1), "uint8"), [tmp_path / "a.npz", tmp_path / "b.npz"]
+    np.savez(paths[0], before=ones, after=ones * 2)
+    np.savez(paths[1], after=ones * 4, before=ones * 3)
+    store = import_dataset("npz", paths, tmp_path / "a.zarr")
+    assert store["tensors"][:][:, 0, 0, 0].tolist() == [1, 1, 3, 3]
+    np.savez(paths[1], other=ones, after=ones)
+    with pytest.raises(InputError, match=r"b\.npz has no array called before"):
+        import_dataset("npz", paths, tmp_path / "b.zarr")
+
+
+def test_bands_that_seem_to_come_first_are_warned_of(tmp_path, caplog):
+    np.save(tmp_path / "a.npy", np.ones((2, 4, 32, 32), "uint8"))
+    import_dataset("npz", tmp_path / "a.npy", tmp_path / "a.zarr")
+    assert "If its bands come first" in caplog.text
 
 
 PRODUCT = "S2A_MSIL2A_20170613T101031_N9999_R022_T33UUP"

@@ -36,6 +36,8 @@ class _Image(NamedTuple):
 def plan(sources: Sequence[Path], options: ImportOptions, scanner: Scanner) -> Dataset:
     strays: list[str] = []
     images = [image for source in sources for image in _find(source, len(sources) > 1, strays)]
+    for folder in sorted({image.parent for image in images} - {*map(str, sources)}):
+        log.info("The classes are looked for in %s.", folder)
     if not images:
         raise InputError(
             f"{sources[0]} holds no images ({', '.join(SUFFIXES)}). Give the folder that holds "
@@ -80,10 +82,14 @@ def plan(sources: Sequence[Path], options: ImportOptions, scanner: Scanner) -> D
 def _find(source: Path, several: bool, strays: list[str]) -> Iterator[_Image]:
     top = len(os.path.join(source.parent if several else source, ""))  # noqa: PTH118
     outers = _split_folders(Path(_unwrapped(str(source), strays)), several, strays)
-    # A split may hold one class, with folders inside it. A wrapper is in every split.
-    wrapped = all(_wrapper(outer) for outer, _ in outers)
+    plain = {name for outer, _ in outers if not _wrapper(outer) for name in _classes_in(outer)}
     for outer, split in outers:
-        for entry in files.entries(folder := _unwrapped(outer, strays) if wrapped else outer):
+        # A split may hold one class, with folders inside it. The other splits tell which it is.
+        passed: list[str] = []
+        inner = _unwrapped(outer, passed)
+        wrapped = not plain or (plain & _classes_in(inner) and not plain & _classes_in(outer))
+        strays += passed if wrapped else []
+        for entry in files.entries(folder := inner if wrapped else outer):
             is_class = _is_plain_folder(entry)
             for file in files.files_under(entry.path) if is_class else [entry]:
                 if not _is_image(file):
@@ -101,15 +107,21 @@ def _unwrapped(folder: str, strays: list[str]) -> str:
     for entry in (entry for entry in files.entries(folder) if entry.path != wrapper):
         inside = files.files_under(entry.path) if _is_plain_folder(entry) else [entry]
         strays += [file.path for file in inside]
-    log.info("%s holds only %s, so the classes are looked for in that.", folder, Path(wrapper).name)
     return _unwrapped(wrapper, strays)
 
 
 def _wrapper(folder: str) -> str | None:
     holding = list(islice(filter(_holds_images, files.entries(folder)), 2))
-    if len(holding) != 1 or files.split_named(holding[0].name) is not None:
+    if len(holding) != 1:
+        return None
+    # An archive called `train` unpacks to `train/train`.
+    if files.split_named(holding[0].name) not in (None, files.split_named(Path(folder).name)):
         return None
     return holding[0].path if any(map(_holds_images, files.entries(holding[0].path))) else None
+
+
+def _classes_in(folder: str) -> set[str]:
+    return {entry.name.casefold() for entry in files.entries(folder) if _holds_images(entry)}
 
 
 def _holds_images(entry: os.DirEntry[str]) -> bool:
@@ -126,6 +138,7 @@ def _warn_of_doubtful_classes(source: Path, images: Sequence[_Image], names: lis
         below = Path(image.path).parent.name
         inner.setdefault(image.label, set()).update({below} - {image.label})
     shared = set.intersection(*inner.values())
+    nested = [str(label) for label, below in inner.items() if len(below) > 1]
     if len(names) == 1:
         log.warning("%s has only one class, %s.", source, names[0])
     elif len(shared) > 1:
@@ -133,6 +146,12 @@ def _warn_of_doubtful_classes(source: Path, images: Sequence[_Image], names: lis
             "The classes are taken to be %s, but each holds the folders %s. If those are the "
             "classes, name the ones above them train, val and test, or give them as the sources.",
             *(", ".join(names[:3]), ", ".join(sorted(shared)[:3])),
+        )
+    elif len(nested) == 1 == sum(map(bool, inner.values())):
+        log.warning(
+            "%s is taken to be one class, but unlike the others it holds the folders %s. If those "
+            "are the classes, give it as the source.",
+            *(nested[0], ", ".join(sorted(inner[nested[0]])[:3])),
         )
 
 

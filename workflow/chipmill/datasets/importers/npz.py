@@ -27,6 +27,7 @@ from chipmill.store.layout import RESERVED
 log = logging.getLogger(__name__)
 
 _PIECE_BYTES = 2**23
+_TARGET = re.compile(r"(?i)(?<![a-z])(y|gt|seg\w*|(mask|label|target|annotation)s?)(?![a-z])")
 
 
 _Kind = tuple[tuple[int, ...], np.dtype[Any]]  # an array's shape and type
@@ -74,7 +75,9 @@ class _Arrays:
 def plan(sources: Sequence[Path], options: ImportOptions, scanner: Scanner) -> Dataset:
     paths = tuple(map(str, sources))
     try:
-        found = [_arrays_in(path, options.key) for path in paths]
+        found = [_arrays_in(paths[0], options.key)]
+        main, *others = found[0]
+        found += [_arrays_in(path, main) for path in paths[1:]]
         counts = [next(iter(arrays.values()))[0][0] for arrays in found]
         for path, arrays in zip(paths, found, strict=True):
             if _rows_of(arrays) != _rows_of(found[0]):
@@ -82,7 +85,6 @@ def plan(sources: Sequence[Path], options: ImportOptions, scanner: Scanner) -> D
                     f"{path} has rows of {_rows_of(arrays)}, but {paths[0]} has "
                     f"{_rows_of(found[0])}. Import them to separate stores."
                 )
-        main, *others = found[0]
         texts = [key for key in others if found[0][key][1].kind in "SUM"]
         table = {} if options.table is None else _table(options.table, sum(counts))
         for key in texts:
@@ -93,6 +95,7 @@ def plan(sources: Sequence[Path], options: ImportOptions, scanner: Scanner) -> D
     for key in (key for key in others if key not in texts):
         keys[_free_name(key, {*keys, *RESERVED})] = key
     fields = tuple(_field(name, found[0][key], found[0][main]) for name, key in keys.items())
+    _warn_of_bands_first(paths[0], found[0][main][0])
     for spec in fields:
         if spec.row_bytes > MAX_IMAGE_BYTES:
             raise InputError(
@@ -116,7 +119,8 @@ def _arrays_in(path: str, key: str | None) -> dict[str, _Kind]:
     if len(names) == 1 and (key is None or Path(path).suffix == ".npy"):
         key = names[0]
     elif key is None and "tensors" not in names and len({kinds[n][0][0] for n in images}) == 1:
-        key = max(images, key=lambda name: prod(kinds[name][0]) * kinds[name][1].itemsize)
+        key = max(images, key=lambda name: (not _TARGET.search(name), prod(kinds[name][0])))
+        log.info("%s: the array %s becomes tensors. --key names another.", path, key)
     if (key := key or "tensors") not in names:
         raise InputError(
             f"{path} has no array called {key}. Choose with --key from: {', '.join(names)}."
@@ -137,6 +141,15 @@ def _arrays_in(path: str, key: str | None) -> dict[str, _Kind]:
             why = faults.get(name) or f"It is {kind} {its}, and {key} has {shape[0]:,} rows."
             log.warning("%s: the array %s is left out. %s", path, name, why)
     return kept
+
+
+def _warn_of_bands_first(path: str, shape: tuple[int, ...]) -> None:
+    if len(shape) == 4 and shape[1] < shape[2] == shape[3] > 16:
+        log.warning(
+            "%s has the shape %s, which is read as (row, y, x, band). If its bands come first, "
+            "save numpy.ascontiguousarray(numpy.moveaxis(array, 1, -1)).",
+            *(path, shape),
+        )
 
 
 def _rows_of(arrays: Mapping[str, _Kind]) -> str:
