@@ -182,6 +182,14 @@ def test_hls_of_both_kinds_meets_in_one_store(tmp_path, cut_ground):
         ("LT05_L1TP_192028_19950804_20160908_01_T1_sr_{}.tif", "Landsat"),
         ("l8_{}.tif", "Landsat"),
         ("landsat/{}.tif", "Landsat"),
+        ("site_L8_{}.tif", "Landsat"),
+        ("site_ETM_{}.tif", "Landsat"),
+        ("ga_ls8c_ard_3-2-1_090084_2020-06-01_final_{}.tif", "Landsat"),
+        ("landsat8/2020-06-01/{}.tif", "Landsat"),
+        ("LC08_L1TP_192028_20150804_20200908_02_T1/clip/{}.tif", "Landsat"),
+        ("LC08_L1TP_192028_20150804_20200908_02_T1_s2_{}.TIF", "Landsat"),
+        ("GF1_WFV1_E116.0_N39.7_20200601_{}.tif", "Gaofen"),
+        ("PRS_L2D_STD_20200601_{}.tif", "PRISMA"),
         ("download.SR_{}.tif", "which satellite"),
         (BROWSER.replace("Sentinel-2_L2A", "Landsat_8-9_L1"), "Landsat"),
         (BROWSER.replace("Sentinel-2_L2A", "Sentinel-3_OLCI"), "Sentinel-3"),
@@ -335,6 +343,9 @@ STATED = (
         ("tiles/30/U/VD/2016/6/28/0/R10m/B04.tif", None, {}),
         ("2016-06-28/T30UVD/B04.tif", None, {"TIFFTAG_DATETIME": "2024:01:01 00:00:00"}),
         ("20160628/site_B04.tif", None, {}),
+        ("site_B04_doy2016180_aid0001.tif", None, {}),
+        ("got_20240101_B04.tif", None, {"acquisition_date": "2016-06-28"}),
+        ("got_20240101_B04.tif", None, {"DATATAKE_1_DATATAKE_SENSING_START": "2016-06-28T10:10Z"}),
         ("site_2016_06_28_B04.tif", None, {}),
     ],
 )
@@ -400,3 +411,78 @@ def test_a_refused_product_is_a_named_problem_of_its_scene(tmp_path):
     path = write_tif(tmp_path / "LC81920282015216LGN00_B4.TIF")
     (product,) = products_named([str(path)], folder=tmp_path, products=[])
     assert "it is Landsat" in open_scene(product, ["B04"]).problems[0]
+
+
+def test_hls_without_its_name_is_not_sentinel_2(tmp_path, cut_ground):
+    names = ["B3", "B4", "B5", "Fmask"]
+    write_tif(tmp_path / "scenes/T30UVD_20200601T105500.tif", DN, names=names)
+    with pytest.raises(InputError, match="whether S30 or L30"):
+        cut_ground(bands="B05")
+
+
+@pytest.mark.parametrize("stacked", [True, False])
+@pytest.mark.parametrize(
+    ("names", "bands"),
+    [
+        (["Red Edge 1", "Red", "Near infra-red", "Narrow NIR"], "B05,B04,B08,B8A"),
+        (["NIR_Narrow", "Red_Edge2", "NIR_Broad", "SWIR_1"], "B8A,B06,B08,B11"),
+        (["Coastal Blue", "Blue", "B07_red-edge-3", "B04_red"], "B01,B02,B07,B04"),
+    ],
+)
+def test_a_bands_name_may_have_several_words(tmp_path, cut_ground, names, bands, stacked):
+    if stacked:
+        write_tif(tmp_path / "scenes/a.tif", DN, names=names)
+    else:
+        write_bands(tmp_path / "scenes", "a_{}.tif", DN, names)
+    assert np.array_equal(cut_ground("raw", bands=bands)["tensors"][:], chips(DN))
+
+
+@pytest.mark.parametrize("name", ["Red Edge", "Red Edge 1", "Thermal infra-red"])
+def test_a_longer_name_is_not_red(tmp_path, cut_ground, name):
+    write_tif(tmp_path / "scenes/a.tif", DN[:2], names=[name, "Green"])
+    with pytest.raises(InputError, match="has no B04"):
+        cut_ground(bands="red")
+
+
+def test_pieces_from_cloud_storage_have_no_dash(tmp_path, cut_ground):
+    write_pieces(tmp_path / "scenes", DN, (48, 48), "a_20210614{:010}-{:010}.tif", names=BANDS)
+    assert np.array_equal(cut_ground("raw", dates="2021-06-14")["tensors"][:], chips(DN))
+
+
+@pytest.mark.parametrize("indexes", [[0], [1, 2, 3, 4]])
+def test_cf_tags_state_the_scale_of_whole_numbers(tmp_path, cut_ground, indexes):
+    path = write_tif(tmp_path / "scenes/a.tif", DN * 2 + 2000, names=BANDS)
+    for index in indexes:
+        tag(path, index, scale_factor="5e-05", add_offset="-0.1")
+    assert np.allclose(cut_ground()["tensors"][:], chips(TRUTH))
+
+
+def test_the_flag_overrules_an_impossible_scale(tmp_path, cut_ground):
+    with rasterio.open(write_tif(tmp_path / "scenes/a.tif", DN, names=BANDS), "r+") as file:
+        file.scales = [10_000] * 4
+    with pytest.raises(InputError, match="--quantification"):
+        cut_ground()
+    assert np.allclose(cut_ground(quantification=10_000)["tensors"][:], chips(TRUTH))
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "float32"])
+def test_8_bit_values_in_a_wider_type_name_the_flag(tmp_path, cut_ground, caplog, dtype):
+    write_tif(tmp_path / "scenes/a.tif", (TRUTH * 255).astype(dtype), names=BANDS)
+    cut_ground()
+    assert "--quantification 255" in caplog.text
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("int16", -9999), ("float32", -3.4e38)])
+def test_fill_that_the_file_does_not_mark_is_warned_of(tmp_path, cut_ground, caplog, dtype, fill):
+    write_tif(
+        tmp_path / "scenes/a.tif", np.where(CLOUDY, fill, DN * 1.0).astype(dtype), names=BANDS
+    )
+    cut_ground()
+    (warning,) = set(warnings(caplog))
+    assert f"holds {fill:g}" in warning
+
+
+def test_values_up_to_100_may_be_percent(tmp_path, cut_ground, caplog):
+    write_tif(tmp_path / "scenes/a.tif", (TRUTH * 100).astype("float32"), names=BANDS)
+    cut_ground()
+    assert "If they are percent, pass 100." in caplog.text

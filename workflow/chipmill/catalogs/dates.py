@@ -12,12 +12,15 @@ from pathlib import PurePosixPath
 _PROCESSED = re.compile(r"(PDMC|_L(1C|2A)_TL_\w{4})_\d{8}T\d{6}")
 _TIME = re.compile(
     r"(?<!\d)(?P<year>19[89]\d|20\d\d)"
-    r"(?:(?P<gap>[-_.]?)(?P<month>\d\d)(?P=gap)(?P<day>\d\d)|(?P<ordinal>\d{3})(?=T\d{6}))"
+    r"(?:(?P<gap>[-_.]?)(?P<month>\d\d)(?P=gap)(?P<day>\d\d)|(?P<ordinal>\d{3})(?:(?=T\d{6})|(?<=doy\d{7})))"
     r"(?:(?:T|-(?=\d{6}-))(?P<hour>\d\d)[:\-]?(?P<minute>\d\d)[:\-]?(?P<second>\d\d))?(?!\d)"
 )
 _NESTED = re.compile(r"/(20\d\d)/(\d\d?)/(\d\d?)(/[^/]+){0,2}$")
 # TIFFTAG_DATETIME is not among them: it says when the file was written.
-_TAGS = ("PRODUCT_START_TIME", "SENSING_TIME", "ACQUISITIONDATETIME", "DATE_ACQUIRED")
+_TAGS = (
+    *("product_start_time", "sensing_time", "acquisitiondatetime", "date_acquired"),
+    *("acquisition_date", "datatake_1_datatake_sensing_start"),
+)
 _MILLISECONDS = ("system-time_start", "system:time_start")  # Earth Engine's
 
 
@@ -44,6 +47,7 @@ def time_of_folder(folder: PurePosixPath) -> datetime | None:
 
 
 def time_in_tags(tags: Mapping[str, str]) -> datetime | None:
+    tags = {name.lower(): text for name, text in tags.items()}
     for name in _MILLISECONDS:
         with suppress(KeyError, ValueError, OverflowError, OSError):
             return datetime.fromtimestamp(float(tags[name]) / 1000, UTC)

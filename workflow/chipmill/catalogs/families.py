@@ -99,11 +99,14 @@ def _hls(kind: str, bands: Mapping[str, str | None]) -> Family:
 
 
 _BROWSER = r"\d\d[_:]\d\d_\d{4}-\d\d-\d\d-\d\d[_:]\d\d_"
+_LANDSAT_ID = r"L[COTEM]0\d_L[12]\w\w_\d{6}_"
 _LEVEL = r"Sentinel[-_ ]2[A-D]?[_ ]L(1C|2A)"
 
 SENTINEL_2 = Family(
     name="Sentinel-2",
-    signs=_words(r"S2[A-D]?|sentinel.?2[A-D]?|T\d\d[C-X][A-Z]{2}_\d{8}T\d{6}|B8A|SCL|SR_B0?8"),
+    # After Landsat's product id, `s2` is somebody's second site.
+    signs=rf"(?s:\A(?!{_LANDSAT_ID}).*)"
+    + _words(r"S2[A-D]?|sentinel.?2[A-D]?|T\d\d[C-X][A-Z]{2}_\d{8}T\d{6}|B8A|SCL|SR_B0?8"),
 )
 
 # The first whose signs are found decides.
@@ -139,6 +142,11 @@ FAMILIES = (
         nodata=-9999,
     ),
     _unread("Landsat of Collection 1", r"L[COTE]0\d_L1\w{2}_\d{6}_\d{8}_\d{8}_01_"),
+    # As Earth Engine exports L30, perhaps under the name of a Sentinel-2 tile.
+    _unread(
+        "HLS, but nothing says whether S30 or L30",
+        r"(?ms:\A(?=.*^Fmask$)(?=.*^B0?[567]$)(?!.*^(B0?8|B8A|B12|SCL)$))",
+    ),
     SENTINEL_2,
     _landsat("8 and 9", "89", "SR_B6|ST_B10|SR_QA_AEROSOL", {**_OLI, "B10": None}),
     _landsat("4 to 7", "457", "ST_B6|SR_ATMOS_OPACITY|SR_CLOUD_QA", {**_TM, "B06": None}),
@@ -146,7 +154,7 @@ FAMILIES = (
     _unread(
         "Landsat, and not Collection 2 Level 2",
         r"landsat|L[COTEM]0?\d\d{13}|LEVEL\d_LND|(?m:^(L|LS|L[CET])0?[45789][_.\- ])|"
-        + _words(r"L[COTEM]0[1-9]|QA_PIXEL|BQA|OLI_TIRS"),
+        + _words(r"L[COTEM]0[1-9]|QA_PIXEL|BQA|OLI2?|ETM|L[789]|LS[45789][CTE]?"),
     ),
     _unread("HLS, but nothing says whether S30 or L30", _words("HLS2?")),
     _unread("MODIS", _words(r"MODIS|M[OYC]D\d\d\w*|sur_refl")),
@@ -161,6 +169,10 @@ FAMILIES = (
     _unread("VENµS", r"VENUS-XS|VE_VM0"),
     _unread("Hyperion or ALI", r"EO1[AH]\d{13}"),
     _unread("GOES or Himawari", r"OR_ABI-L|Himawari"),
+    _unread("PRISMA, EnMAP or DESIS", _words(r"PRS_L[12][B-D]?|ENMAP(01)?|DESIS")),
+    _unread("Gaofen", _words(r"Gaofen.?\d?|GF\d[B-D]?_(WFV|PMS)\d?")),
+    _unread("KOMPSAT", _words(r"KOMPSAT.?(\dA?)?")),
+    _unread("Resourcesat", _words(r"Resourcesat.?(\dA?)?|AWiFS|LISS.?[34]")),
     _unread("NAIP", _words("NAIP")),
     _unread("another mission's, from Copernicus Browser", rf"{_BROWSER}(?!Sentinel-2)"),
 )
@@ -174,6 +186,11 @@ COMPANIONS = re.compile(
     r"(?<![A-Za-z0-9])(QA_RADSAT|SR_(QA_AEROSOL|ATMOS_OPACITY|CLOUD_QA)"
     r"|ST_(B6|B10|QA|[TUD]RAD|ATRAN|EMIS|EMSD|CDIST)|[SV][ZA]A"
     r"|(ATB|CLM|DFP|EDG|IAB|MG2|SAT)_R[12]|DTF_R[12]-D\d+)$"
+)
+# Above a scene's own folder, a name is a clue only if it is a sensor's or a product's, whole.
+ARCHIVE = re.compile(
+    rf"landsat[-_ ]?\d?|L[COTES]?0?[789]|HLS[-_.]?[LS]30|MODIS|ASTER|{_LANDSAT_ID}\w+",
+    re.IGNORECASE,
 )
 # The tags of a raster, or the keys of Landsat's MTL file, that say where it comes from.
 ORIGINS = ("LANDSAT_PRODUCT_ID", "SPACECRAFT_ID", "SPACECRAFT_NAME", "SATELLITEID", "system-id")

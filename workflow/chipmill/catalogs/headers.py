@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
@@ -201,6 +202,11 @@ def _scale_and_offset(dataset: Any, index: int) -> tuple[float | None, float | N
         return scale, offset
     # GDAL's Sentinel-2 driver leaves this tag on the bands that it exports.
     tags = dataset.tags(index)
+    # xarray leaves the CF attributes as tags, also on floats that it has already scaled.
+    packed = dataset.tags() | tags if "int" in dataset.dtypes[index - 1] else {}
+    with suppress(KeyError, ValueError):
+        if 0 < (scale := float(packed["scale_factor"])) < 1:
+            return scale, float(packed["add_offset"]) if "add_offset" in packed else None
     text = tags.get("BOA_ADD_OFFSET") or tags.get("RADIO_ADD_OFFSET") or ""
     return None, int(text) if re.fullmatch(r"-?\d{1,5}", text) else None
 

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from chipmill.catalogs import names
 from chipmill.catalogs.dates import time_in, time_of_folder
-from chipmill.catalogs.families import COMPANIONS, SCL, SENTINEL_2, Family, family_in
+from chipmill.catalogs.families import ARCHIVE, COMPANIONS, SCL, SENTINEL_2, Family, family_in
 from chipmill.catalogs.headers import band_names, described_layer, origin_of
 from chipmill.catalogs.metadata import read_mtl
 from chipmill.catalogs.product import Asset, Product
@@ -227,7 +227,8 @@ def _product(home: _Home, key: str, layers: _Layers, several: bool) -> Product:
     # The folder's name may settle what the files' own leave open.
     family = family_in(own)
     if family is None or not family.is_read:
-        wider = family_in(f"{own}\n{folder}")
+        above = filter(ARCHIVE.fullmatch, home.path.parts[-3:-1])
+        wider = family_in("\n".join([own, folder, *above]))
         family = wider if family is None or (wider and not wider.is_sentinel_2) else family
     family = family or SENTINEL_2
     name = key if family.is_sentinel_2 else base

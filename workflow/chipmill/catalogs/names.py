@@ -15,10 +15,20 @@ SIDE_LAYERS = frozenset({"TCI", "VISUAL", "AOT", "WVP", "PVI"})
 RESOLUTION_FOLDER = re.compile(r"R(\d{2})m", re.IGNORECASE)
 
 # What Earth Engine and others add to the name of each file that one image is cut into.
-_PIECE = re.compile(r"(-\d{10}-\d{10}|_R\d+C\d+)$")
+# In Cloud Storage, no dash comes before its numbers.
+_PIECE = re.compile(r"((-\d{10}|0{3}\d{7})-\d{10}|_R\d+C\d+)$")
 _QUALITY = {"SCL": SCL, "FMASK": "FMASK", "QAPIXEL": "QA_PIXEL"}
-_OTHER_NAMES = {"swir1": "swir16", "swir2": "swir22", "broadnir": "B08"}
-_WORD = re.compile(r"[^_.\- ]+")
+_OTHER_NAMES = {
+    "swir1": "swir16", "swir2": "swir22", "broadnir": "B08", "nirbroad": "B08",
+    "narrownir": "nir08", "nirnarrow": "nir08", "rededge4": "nir08", "nearinfrared": "nir",
+    "coastalblue": "coastal", "coastalaerosol": "coastal",
+}  # fmt: skip
+# Each is one word, so that `Red Edge 1` is not red.
+_PHRASES = (
+    "red~edge(~[1-4])?|(near~)?infra~red|(narrow|broad)~nir|nir~(narrow|broad|0[89])"
+    "|swir~(1|2|16|22)|coastal~(blue|aerosol)"
+).replace("~", r"[_.\- ]*")
+_WORD = re.compile(rf"({_PHRASES})(?![^_.\- ])|[^_.\- ]+", re.IGNORECASE)
 _METRES = re.compile(r"(\d{1,4})m", re.IGNORECASE)
 _BAND_NUMBER = re.compile(r"B\d", re.IGNORECASE)
 _ESA_NAME = re.compile(r"S2[A-Z]_MSIL(?:1C|2A)_\d{8}T\d{6}_N\d{4}_R\d{3}_T\w{5}_\d{8}T\d{6}")
@@ -115,6 +125,7 @@ def is_band(layer: str | None) -> bool:
 
 
 def _layer(word: str) -> str | None:
+    word = re.sub(r"[_.\- ]", "", word)
     upper, lower = word.upper(), word.lower()
     if upper in SIDE_LAYERS or upper in _QUALITY:
         return _QUALITY.get(upper, upper)

@@ -73,7 +73,12 @@ def radiometry(
     quantifications, sources, scale_sources = {}, [], []
     for asset in assets:
         tagged = (tags or {}).get(asset.band, Stated())
-        own, scale_source = _scale(product, asset, metadata, tagged)
+        try:
+            own, scale_source = _scale(product, asset, metadata, tagged)
+        except InputError:
+            if quantification is None:
+                raise
+            own = math.nan
         unit = quantifications[asset.band] = quantification or own
         scale_sources.append("--quantification" if quantification else scale_source)
         # An offset in reflectance belongs to the scale that was stated with it.
@@ -140,7 +145,7 @@ def _inverse(product: Product, band: str, scale: float) -> float:
     if not 1e-9 < scale < 1:
         raise InputError(
             f"{product.source}: the scale of {band} is {scale}, but reflectance needs one between "
-            "0 and 1, such as 0.0001. Correct it."
+            "0 and 1, such as 0.0001. Correct it, or give --quantification."
         )
     exact = 1 / scale
     return float(round(exact)) if math.isclose(exact, round(exact), rel_tol=1e-6) else exact

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from chipmill.chips.cut.histograms import Histogram
 from chipmill.model.bands import STANDARD_SCALE
 from chipmill.model.layer import Layer
-from chipmill.model.scene import Scene
+from chipmill.model.scene import Band, Scene
 
 log = logging.getLogger(__name__)
 
@@ -17,30 +17,58 @@ _DARK_BANDS = ("B04", "B02", "B03")
 _FEWEST_PIXELS = 200
 # Cloud and snow pass a reflectance of 1, but a twentieth of a scene is never this bright.
 _BRIGHTEST = 1.8
+# No correction takes a pixel this far below zero.
+_DARKEST = -0.9
 
 
 def check_scale(scene: Scene, raw: Sequence[Histogram]) -> bool:
     """Warn, and return False, if the pixels cannot be on the scene's scale."""
     seen = [(band, found) for band, found in zip(scene.bands, raw, strict=True) if found.total]
+    if any(_has_unmarked_fill(scene, band, found) for band, found in seen):
+        return False
     if not seen or scene.quantification_source == "--quantification":
         return True
     band, found = max(seen, key=lambda pair: pair[1].percentile(95))
     high, unit = found.percentile(95), band.quantification
     if unit > 1000 and high <= _BRIGHTEST and band.raster.dtype.startswith("float"):
         likely = 1
-    elif unit > 1000 and band.raster.dtype == "uint8":
+    elif unit > 1000 and (band.raster.dtype == "uint8" or _is_widened_8_bit(scene, seen)):
         likely = 255
     elif not scene.scale_is_stated and high + band.offset > _BRIGHTEST * unit:
         likely = 10_000 if unit < STANDARD_SCALE else 65_535
     else:
         return True
+    percent = likely == 255 and band.raster.dtype != "uint8" and high <= 100
     log.warning(
         "%s: its pixels cannot be reflectance × %s (%s): the %s values of %s run up to about "
-        "%.3g. They look like reflectance × %s; if so, pass --quantification %d.",
+        "%.3g. They look like reflectance × %s; if so, pass --quantification %d.%s",
         *(scene.id, f"{unit:,.0f}", scene.quantification_source, band.raster.dtype, band.name),
         *(high, f"{likely:,}", likely),
+        " If they are percent, pass 100." if percent else "",
     )
     return False
+
+
+def _has_unmarked_fill(scene: Scene, band: Band, found: Histogram) -> bool:
+    low = found.percentile(0)
+    if low + band.offset >= _DARKEST * band.quantification or found.percentile(0.1) != low:
+        return False
+    log.warning(
+        "%s: %s holds %g, which is no reflectance, and its file does not mark that as no data. "
+        "It is kept as a value. If it is fill, set it as the file's no-data value.",
+        *(scene.id, band.name, low),
+    )
+    return True
+
+
+def _is_widened_8_bit(scene: Scene, seen: Sequence[tuple[Band, Histogram]]) -> bool:
+    """Water may be as dark in one band, but hardly in every pixel of all the visible ones."""
+    counted = {band.name for band, found in seen if found.total >= _FEWEST_PIXELS}
+    return (
+        scene.quantification_source == "assumed"
+        and counted >= set(_DARK_BANDS)
+        and all(found.percentile(0) < found.percentile(100) <= 255 for _, found in seen)
+    )
 
 
 def check_offset(scene: Scene, raw: Sequence[Histogram]) -> None:
