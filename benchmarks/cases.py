@@ -115,7 +115,7 @@ def run_case(
     out = work / "out"
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir()
-    _read_through([table, *tiles.rglob("*.*")])
+    read_through([table, *tiles.rglob("*.*")])
 
     command = [sys.executable, "-m", "chipmill", "run", "--points", table, "--scenes", tiles]
     command += ["--backend", case.backend, "--scale", case.scale, "--size", case.size]
@@ -148,13 +148,13 @@ def run_case(
 
 
 def _run_band(path: Path) -> Iterator[Result]:
-    _read_through([path])
+    read_through([path])
     for program, seconds in zip(("chipmill", "openjpeg"), time_band(path), strict=True):
         measured = Measure(seconds=seconds, cpu_seconds=seconds, main_bytes=0, child_bytes=0)
         yield Result(program=program, measure=measured, points=0)
 
 
-def _read_through(paths: list[Path]) -> None:
+def read_through(paths: list[Path]) -> None:
     """Bring the inputs into the page cache, so that the first program does not pay for all."""
     for path in filter(Path.is_file, paths):
         with path.open("rb") as file:

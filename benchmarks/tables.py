@@ -33,9 +33,9 @@ def report(results: Results) -> str:
     programs = ["Case", "Program", "Points", "Seconds", "CPU seconds", "Largest process"]
     scale = ["Options", "Points", "Seconds", "Driver", "Largest worker", "Store", "Files"]
     tables = [
-        _table(ratios, list(_ratios(results))),
-        _table(programs, list(_programs(results))),
-        _table(scale, list(_scale(results))),
+        table(ratios, list(_ratios(results))),
+        table(programs, list(_programs(results))),
+        table(scale, list(_scale(results))),
     ]
     return "\n\n".join([machine(), *filter(None, tables)])
 
@@ -55,7 +55,7 @@ def _ratio(title: str, ours: list[Result], against: str, theirs: list[Result]) -
     """Each round gives a ratio, since the machine's speed drifts between rounds."""
     ratios = [b.measure.seconds / a.measure.seconds for a, b in zip(ours, theirs, strict=True)]
     times = [f"{_rounded(_median(each).measure.seconds)} s" for each in (ours, theirs)]
-    return [title, times[0], against, times[1], _spread(ratios)]
+    return [title, times[0], against, times[1], spread(ratios)]
 
 
 def _programs(results: Results) -> Iterator[list[str]]:
@@ -69,7 +69,7 @@ def _programs(results: Results) -> Iterator[list[str]]:
                 "none" if program == "decode" else f"{middle.points:,}",
                 _seconds(rounds),
                 f"{middle.measure.cpu_seconds:.0f}",
-                _size(max(result.measure.peak_bytes for result in rounds)),
+                size(max(result.measure.peak_bytes for result in rounds)),
             ]
 
 
@@ -81,9 +81,9 @@ def _scale(results: Results) -> Iterator[list[str]]:
                 CASES[name].title,
                 f"{rounds[0].points:,}",
                 _seconds(rounds),
-                _size(max(result.measure.main_bytes for result in rounds)),
-                _size(max(result.measure.child_bytes for result in rounds)),
-                _size(rounds[0].nbytes),
+                size(max(result.measure.main_bytes for result in rounds)),
+                size(max(result.measure.child_bytes for result in rounds)),
+                size(rounds[0].nbytes),
                 str(rounds[0].files),
             ]
 
@@ -93,10 +93,10 @@ def _median(rounds: list[Result]) -> Result:
 
 
 def _seconds(rounds: list[Result]) -> str:
-    return _spread([result.measure.seconds for result in rounds])
+    return spread([result.measure.seconds for result in rounds])
 
 
-def _spread(values: list[float]) -> str:
+def spread(values: list[float]) -> str:
     low, high = _rounded(min(values)), _rounded(max(values))
     return _rounded(statistics.median(values)) + (f" ({low}–{high})" if low != high else "")
 
@@ -105,11 +105,11 @@ def _rounded(value: float) -> str:
     return f"{value:.0f}" if value >= 9.95 else f"{value:.1f}"
 
 
-def _size(nbytes: int) -> str:
+def size(nbytes: int) -> str:
     return f"{nbytes / 1e9:.2f} GB"
 
 
-def _table(head: Sequence[str], rows: list[list[str]]) -> str:
+def table(head: Sequence[str], rows: list[list[str]]) -> str:
     lines = [head, ["---"] * len(head), *rows] if rows else []
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

@@ -38,14 +38,14 @@ def make_tiles(work: Path, recipe: Recipe, kind: str, count: int) -> Path:
     done = folder.with_suffix(".done")
     if not done.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        source = _read_scene(recipe.scene) if recipe.scene else _invent_scene()
+        source = read_scene(recipe.scene) if recipe.scene else invent_scene()
         for number in range(count):
             print(f"Making {kind} tile {number + 1} of {count}", file=sys.stderr)
-            pixels = {name: _mirror(name, source[name], recipe.side, number) for name in source}
+            pixels = {name: mirror(name, source[name], recipe.side, number) for name in source}
             if kind == "cloudy":
                 _cloud_over(pixels, recipe)
             if kind == "geotiff":
-                _write_geotiffs(folder, _product(number), pixels)
+                write_geotiffs(folder, _product(number), pixels)
             else:
                 write_safe(folder, _product(number), pixels)
         done.touch()
@@ -87,7 +87,7 @@ def _product(number: int) -> Granule:
     return Granule(tile=_NAMES[number], west=west, baseline="02.14", offset=None)
 
 
-def _read_scene(folder: Path) -> dict[str, Array]:
+def read_scene(folder: Path) -> dict[str, Array]:
     source = {}
     for name in (*BANDS, "SCL"):
         metres = 20 if name == "SCL" else 10
@@ -101,7 +101,7 @@ def _read_scene(folder: Path) -> dict[str, Array]:
     return source
 
 
-def _invent_scene() -> dict[str, Array]:
+def invent_scene() -> dict[str, Array]:
     """Return fields under sensor noise, which take about as many bits a pixel as real land."""
     random = np.random.default_rng(0)
     classes = random.choice(np.array([4, 4, 4, 5], np.uint8), (40, 50))
@@ -112,7 +112,7 @@ def _invent_scene() -> dict[str, Array]:
     return source
 
 
-def _mirror(name: str, pixels: Array, side: int, number: int) -> Array:
+def mirror(name: str, pixels: Array, side: int, number: int) -> Array:
     """Fill a tile with reflections of the source, which start elsewhere in each tile."""
     step = 2 if name == "SCL" else 1
     skip, side = 150 * number // step, side // step
@@ -135,7 +135,7 @@ def _cloud_over(pixels: dict[str, Array], recipe: Recipe) -> None:
         pixels[name][empty] = 0
 
 
-def _write_geotiffs(folder: Path, product: Granule, pixels: dict[str, Array]) -> None:
+def write_geotiffs(folder: Path, product: Granule, pixels: dict[str, Array]) -> None:
     for name, band in pixels.items():
         grid = product.grid(name, band)
         path = folder / product.tile / f"{Path(product.image(name)).name}.tif"

@@ -6,13 +6,19 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
+import shapely
+from rasterio import Affine
 
 import chipmill
 from chipmill.errors import WorkError
-from support.tiles import notebook_job, store_bytes
+from support import series
+from support.tiles import notebook_job, store_bytes, write_csv
+from support.warping import write
 
 pytestmark = pytest.mark.slow
 
@@ -28,8 +34,8 @@ def big_job(tmp_path_factory, client):
 
 
 class Driver:
-    def __init__(self, job, out):
-        command = ["run", "--points", job.points, "-o", out, "--size", str(SIZE)]
+    def __init__(self, job, out, *flags):
+        command = ["run", "--points", job.points, "-o", out, "--size", str(SIZE), *flags]
         self.process = subprocess.Popen(
             [sys.executable, "-m", "chipmill", *command],
             stdout=subprocess.DEVNULL,
@@ -127,3 +133,32 @@ def test_two_drivers_on_one_output(start):
     codes = [driver.end() for driver in drivers]
     assert 0 in codes and set(codes) <= {0, 1}, [driver.log for driver in drivers]
     assert start().end() == 0
+
+
+@pytest.fixture(scope="module")
+def layered_series(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("series"), np.random.default_rng(0)
+    for shot in series.random_shots(0, 12, side=480):
+        shot.write(folder / "scenes")
+    grid = Affine(2e-4, 0, -3.01, 0, -2e-4, 53.26)
+    dem = write(folder / "dem.tif", rng.random((400, 500), np.float32), grid, "EPSG:4326")
+    x, y = rng.uniform(0, 4800, (2, 500)) * [[1], [-1]] + [[series.WEST], [series.NORTH]]
+    shapes = shapely.buffer(shapely.points(x, y), 90)
+    job = SimpleNamespace(points=write_csv(folder / "p.csv", wkt=shapely.to_wkt(shapes)))
+    flags = ["--scenes", folder / "scenes", "--layer", f"dem={dem}", "--crs", "32630"]
+    flags += ["--bands", "B08,B04", "--dates", "2023-03/2023-06", "--every", "1M"]
+    flags += ["--composite", "fill"]
+    assert Driver(job, folder / "clean.zarr", *flags).end() == 0
+    return job, flags, store_bytes(folder / "clean.zarr")
+
+
+def test_a_series_with_layers_is_killed_in_each_phase(layered_series, tmp_path):
+    job, flags, expected = layered_series
+    for moment in ("parts/scores-*.npz", "parts/*.zarr", "shards-*/*.arrow"):
+        driver = Driver(job, tmp_path / "out.zarr", *flags)
+        for process in [driver.process, *driver.wait_for(moment)]:
+            process.kill()
+        assert driver.end() == -signal.SIGKILL
+    last = Driver(job, tmp_path / "out.zarr", *flags)
+    assert last.end() == 0 and "Already cut" in last.log
+    assert store_bytes(tmp_path / "out.zarr") == expected

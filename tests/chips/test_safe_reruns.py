@@ -140,7 +140,7 @@ def test_an_update_of_a_store_that_was_replaced_is_told(run, change):
 
 
 def test_two_updates_at_once_both_survive(run, monkeypatch):
-    path, save, inside, go = run().path, updates._save, threading.Event(), threading.Event()
+    path, save, inside, go = run().path, updates.save_root, threading.Event(), threading.Event()
 
     def pausing(*args):
         if not inside.is_set():
@@ -148,7 +148,7 @@ def test_two_updates_at_once_both_survive(run, monkeypatch):
             assert go.wait(60)
         save(*args)
 
-    monkeypatch.setattr(updates, "_save", pausing)
+    monkeypatch.setattr(updates, "save_root", pausing)
     monkeypatch.setattr(locks.log, "info", lambda *_: go.set())
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(chipmill.stats, path, split="all")

@@ -8,6 +8,7 @@ import typer
 
 import chipmill
 from chipmill.cli import make_app
+from chipmill.config.layers import LayerSettings
 from chipmill.config.model import Config
 from chipmill.runtime.settings import ClusterSettings, JobQueueSettings
 from chipmill.training.statistics import Statistics
@@ -47,6 +48,7 @@ def public_names():
         flags = (flag for option in command.params for flag in option.opts + option.secondary_opts)
         yield from (f"chipmill {name} {flag}" for flag in flags if flag[0] == "-")
     models = {"": Config, "cluster.": ClusterSettings, "cluster.jobqueue.": JobQueueSettings}
+    models["layers.NAME."] = LayerSettings
     for prefix, model in models.items():
         yield from (f"config {prefix}{key}" for key in model.model_fields)
 

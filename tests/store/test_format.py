@@ -136,7 +136,7 @@ def test_a_store_replaced_under_a_reader_is_noticed(store):
 
 def test_a_later_format_asks_for_an_upgrade(store):
     root = json.loads((store.path / "zarr.json").read_text())
-    root["attributes"]["format_version"] = 2
+    root["attributes"]["format_version"] = 3
     (store.path / "zarr.json").write_text(json.dumps(root))
     with pytest.raises(InputError, match="Upgrade"):
         open_store(store.path)
@@ -157,7 +157,7 @@ def test_an_interrupted_split_leaves_the_old_or_the_new(store, monkeypatch, firs
 
         return call
 
-    monkeypatch.setattr(updates, "_save", dying(updates._save))
+    monkeypatch.setattr(updates, "save_root", dying(updates.save_root))
     monkeypatch.setattr(ShardFile, "move_to", dying(ShardFile.move_to))
     with pytest.raises(KeyboardInterrupt):
         updates.save_split(store, np.ones(23), {"code": 1})

@@ -1,6 +1,6 @@
 """Stores that releases wrote must always open. The archives in released/ are never rewritten.
 
-Each holds a store of chips, an imported one, and their pixels as a NumPy reference gave them.
+Each holds stores of chips and of images, and their pixels as a NumPy reference gave them.
 """
 
 import shutil
@@ -26,6 +26,20 @@ def expected(folder):
         return dict(arrays)
 
 
+@pytest.mark.parametrize("folder", [2], indirect=True)
+def test_a_series_keeps_its_steps_layers_and_added_field(folder, expected):
+    store = chipmill.open_store(folder / "chips.zarr")
+    for name in ("tensors", "observations", "acquired", "crop", "score"):
+        np.testing.assert_array_equal(store[name][:], expected[name], strict=True)
+    assert store["time"][:].astype(str).tolist() == ["2023-03-01T00:00:00", "2023-04-01T00:00:00"]
+    assert store.attributes["classes"] == {"crop": ["", "oats"]}
+    assert list(store.rows.id) == ["001", "002", "003", "004"]
+    assert len(store.picks(0))
+    (batch,) = chipmill.Loader(store, split="train", layout="NCTHW", transforms=T.Normalize())
+    assert batch["tensors"].shape == (2, 2, 2, 4, 4)
+
+
+@pytest.mark.parametrize("folder", [1], indirect=True)
 def test_chips_keep_their_pixels_rows_split_and_statistics(folder, expected):
     store = chipmill.open_store(folder / "chips.zarr")
     np.testing.assert_array_equal(store["tensors"][:], expected["tensors"], strict=True)
@@ -64,3 +78,11 @@ def test_the_commands_take_it(folder, cli, name):
     ):
         done = cli(command, folder / name, *flags)
         assert done.code == 0, done.err
+
+
+def test_a_field_can_be_added_to_it(folder, cli):
+    store = chipmill.open_store(folder / "chips.zarr")
+    store.add_field("embedding", values := np.arange(len(store) * 3.0).reshape(-1, 3))
+    np.testing.assert_array_equal(chipmill.open_store(store.path)["embedding"][:], values)
+    assert cli("verify", store.path).code == 0
+    assert cli("mosaic", store.path, "embedding", "-o", folder / "map.tif").code == 0

@@ -86,7 +86,8 @@ def test_tiles_are_indexed_over_a_file_of_many_blocks(read):
         ("lon,lat\n1,2\n", {"crs": "EPSG:4978"}, "no map position"),
         ("lon,lat\n1,2\n", {"crs": UTM}, "hold degrees"),
         ("lon,lat\n1,2\n", {"sheet": "a"}, "no sheets"),
-        ('wkt\n"LINESTRING (1 2, 3 4)"\n', {"crs": UTM}, "line 2: .*LINESTRING"),
+        ('wkt\n"MULTIPOINT (1 2, 3 4)"\n', {"crs": UTM}, "line 2: .*MultiPoint"),
+        ('wkt\n"LINESTRING (1 2, 3"\n', {"crs": UTM}, "line 2: .*malformed"),
     ],
 )
 def test_what_cannot_be_settled_is_named(read, content, options, message):

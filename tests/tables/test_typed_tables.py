@@ -59,10 +59,13 @@ def test_heights_and_sets_of_one_point_are_points(tmp_path, form):
 @pytest.mark.parametrize(
     "shape", [shapely.box(0, 0, 1, 1), MultiPoint([(1, 2), (3, 4)])], ids=["box", "pair"]
 )
-def test_other_shapes_are_refused_unless_columns_are_named(tmp_path, form, shape):
+def test_shapes_give_their_centroids_unless_columns_are_named(tmp_path, form, shape):
     source = save(sites(shapes=[Point(1, 2), shape, None]).assign(lon=5, lat=6), tmp_path, form)
-    with pytest.raises(InputError, match=f" 2: the geometry is a {shape.geom_type}"):
-        read_points(source)
+    if shape.geom_type == "MultiPoint":
+        with pytest.raises(InputError, match=" 2: the geometry is a MultiPoint"):
+            read_points(source)
+    else:
+        np.testing.assert_array_equal(read_points(source).x, [1, shape.centroid.x, np.nan])
     assert read_points(source, x="lon", y="lat").x.tolist() == [5, 5, 5]
 
 

@@ -94,4 +94,4 @@ def _known(kind: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
 def tensors_layer(attributes: Mapping[str, Any]) -> Layer | None:
     """Read the layer from a store's root attributes. An import, or layers alone, have none."""
     saved = attributes["recipe"]
-    return Recipe.from_json(saved).layer if "scale" in saved and saved["bands"] else None
+    return Recipe.from_json(saved).layer if "scale" in saved and saved.get("bands") != [] else None

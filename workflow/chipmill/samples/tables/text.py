@@ -38,7 +38,8 @@ _BATCH_ROWS = 16_384
 _LINES_COMPARED = 20
 # A number or a position, in any of the ways that they are written, and what stands for a lost one.
 _VALUE = re.compile(
-    r"""[NSEW]? ?[-+]?\.?\d[\d.,E+\-°º'"\u2032\u2033 ]*[NSW]?|POINT[ ZM]*\(.*\)""", re.IGNORECASE
+    r"""[NSEW]? ?[-+]?\.?\d[\d.,E+\- ]*([°º][\d.,'"\u2032\u2033 ]*)?[NSEW]?|POINT[ ZM]*\(.*\)""",
+    re.IGNORECASE,
 )
 _MISSING = re.compile(r"|N/?A|NaN|null|None|\\N", re.IGNORECASE)
 

@@ -1,0 +1,113 @@
+"""The rasters and points that `benchmarks.jobs` reads. Each is made once and kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import rasterio
+from rasterio.warp import transform_bounds
+
+from benchmarks import tiles
+from chipmill.demo.safe import Granule, write_safe
+from chipmill.model.arrays import Array
+
+CRS, WEST, NORTH = "EPSG:32630", 399_960.0, 5_900_040.0
+SERIES_SIDE = 4096
+
+
+def _once(folder: Path, make: Callable[[], None]) -> Path:
+    if not (done := folder.with_name(f"{folder.name}.done")).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        make()
+        done.touch()
+    return folder
+
+
+def points(work: Path, count: int, side: int) -> Path:
+    """Return a table of points all over a square of 10 m pixels, with whole chips."""
+    x, y = np.random.default_rng(count).uniform(200, side * 10 - 200, (2, count))
+    path = work / f"points-{side}-{count}.csv"
+    pd.DataFrame({"x": WEST + x, "y": NORTH - y}).to_csv(path, index=False)
+    return path
+
+
+def _smooth(random: np.random.Generator, shape: tuple[int, int], cell: int) -> Array:
+    from PIL import Image
+
+    coarse = random.random([side // cell + 2 for side in shape], np.float32)
+    return np.asarray(Image.fromarray(coarse).resize(shape[::-1], Image.Resampling.BICUBIC))
+
+
+def layers(work: Path) -> Path:
+    """Return a folder with heights at one arc second, and classes at 10 m in Europe's grid."""
+    folder, random = work / "layers", np.random.default_rng(0)
+
+    def make() -> None:
+        tile = WEST - 500, NORTH - 110_300, WEST + 110_300, NORTH + 500
+        for name, crs, pixel in ("dem", "EPSG:4326", 1 / 3600), ("cover", "EPSG:3035", 10):
+            west, south, east, north = transform_bounds(CRS, crs, *tile)
+            shape = int((north - south) / pixel) + 1, int((east - west) / pixel) + 1
+            if name == "dem":
+                pixels = 400 * _smooth(random, shape, 200) + 10 * _smooth(random, shape, 8)
+            else:
+                pixels = (_smooth(random, shape, 40) * 7).clip(0, 7).astype(np.uint8)
+            with rasterio.open(
+                *(folder / f"{name}.tif", "w", "COG", shape[1], shape[0], 1, crs),
+                *(rasterio.Affine(pixel, 0, west, 0, -pixel, north), pixels.dtype),
+                compress="deflate",
+                predictor="yes",
+                overviews="none",
+            ) as dataset:
+                dataset.write(pixels, 1)
+
+    return _once(folder, make)
+
+
+def series(work: Path, scene: Path | None, kind: str, dates: int, months: int) -> Path:
+    """Return a folder of scenes of one tile, about two fifths cloud, spread over some months.
+
+    Past the twelfth, scenes are links to the first twelve under other dates.
+    """
+    folder, random = (
+        work / f"series-{kind}-{dates}-{months}-{scene and scene.name}",
+        np.random.default_rng(0),
+    )
+    each = dates // months
+    times = [
+        datetime(
+            2023 + n // each // 12,
+            n // each % 12 + 1,
+            n % each * 28 // each + 1,
+            11 + n % 2,
+            tzinfo=UTC,
+        )
+        for n in range(dates)
+    ]
+
+    def make() -> None:
+        source = tiles.read_scene(scene) if scene else tiles.invent_scene()
+        for number, time in enumerate(times):
+            pixels = {
+                name: tiles.mirror(name, source[name], SERIES_SIDE, number) for name in source
+            }
+            pixels["SCL"][_smooth(random, pixels["SCL"].shape, 60) > 0.57] = 9
+            product = Granule(acquired=time, west=WEST, north=NORTH, baseline="02.14", offset=None)
+            if kind == "jp2":
+                write_safe(folder, product, pixels)
+            else:
+                (folder / str(number)).mkdir(exist_ok=True)
+                tiles.write_geotiffs(folder / str(number), product, pixels)
+
+    def link() -> None:
+        first = series(work, scene, kind, 12, 4)
+        for number, time in enumerate(times):
+            (folder / str(number)).mkdir(exist_ok=True)
+            for file in (first / str(number % 12)).rglob("*.tif"):
+                tile, _, band = file.name.split("_", 2)
+                (folder / str(number) / f"{tile}_{time:%Y%m%dT%H%M%S}_{band}").hardlink_to(file)
+
+    return _once(folder, make if dates == 12 else link)

@@ -1,0 +1,155 @@
+"""Whole jobs beyond plain chips, each beside what one would write by hand, with checked outputs."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import chipmill
+from benchmarks import inputs
+from benchmarks.cases import read_through
+from benchmarks.measuring import Measure, measure
+from benchmarks.tables import machine, size, spread, table
+
+_BASELINES = Path(__file__).parent / "baselines"
+Timed = Iterator[tuple[str, Measure, str]]  # a program, its measure, and a note
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Bench:
+    work: Path
+    share: float  # of the usual number of points
+    scene: Path | None
+    rivals: Path | None  # None after the first round
+
+    def points(self, usual: int) -> int:
+        return max(40, round(usual * self.share))
+
+    def chipmill(self, *flags: object) -> tuple[Measure, chipmill.Store]:
+        shutil.rmtree(out := self.work / "out.zarr", ignore_errors=True)
+        measured = measure([sys.executable, "-m", "chipmill", "run", *flags, "-o", out])
+        return measured, chipmill.open_store(out)
+
+    def baseline(self, name: str, *words: object) -> tuple[Measure, dict[str, np.ndarray]]:
+        python, out = self.rivals if "with_" in name else sys.executable, self.work / "out.npz"
+        measured = measure([python, _BASELINES / f"{name}.py", *words, out])
+        with np.load(out) as arrays:
+            return measured, dict(arrays)
+
+
+def _require(holds: bool, name: str) -> None:
+    if not holds:
+        raise SystemExit(f"chipmill's pixels differ from those of {name}.")
+
+
+def layers(bench: Bench) -> Timed:
+    """40,000 chips of 32², from a DEM in degrees and land cover in another projection."""
+    folder = inputs.layers(bench.work)
+    points = inputs.points(bench.work, bench.points(40_000), 10_980)
+    read_through([*folder.iterdir()])
+    sources = "--layer", f"dem={folder}/dem.tif", "--label", f"cover={folder}/cover.tif"
+    flags = "--points", points, "--crs", inputs.CRS, "--resolution", 10, "--size", 32
+    measured, store = bench.chipmill(*flags, *sources)
+    yield "chipmill", measured, ""
+    programs = {
+        "A `WarpedVRT` for each chip": "layers_each_vrt",
+        "Windows of one `WarpedVRT`, in block order": "layers_one_vrt",
+    }
+    if bench.rivals:
+        programs |= {"TorchGeo": "layers_with_torchgeo", "rslearn": "layers_with_rslearn"}
+    for title, name in programs.items():
+        measured, theirs = bench.baseline(name, folder, points)
+        seq = theirs["seq"]
+        # GDAL places pixels to an eighth of one, so near enough is all that can be asked.
+        agreeing = (store["cover"][seq][..., 0] == theirs["cover"]).mean()
+        error = np.abs(store["dem"][seq][..., 0] - theirs["dem"]).mean()
+        _require(agreeing > 0.97 and error < 0.5, title)
+        yield title, measured, f"{len(seq):,} chips; {agreeing:.2%} of labels agree"
+
+
+def _series(
+    bench: Bench, kind: str, dates: int, months: int
+) -> tuple[Measure, chipmill.Store, tuple]:
+    folder = inputs.series(bench.work, bench.scene, kind, dates, months)
+    points = inputs.points(bench.work, bench.points(20_000), inputs.SERIES_SIDE)
+    read_through([*folder.rglob("*.*")])
+    flags = "--points", points, "--crs", inputs.CRS, "--scenes", folder, "--composite", "median"
+    last = np.datetime64("2023-01") + months - 1
+    return *bench.chipmill(*flags, "--dates", f"2023-01/{last}", "--every", "1M"), (folder, points)
+
+
+def _medians(bench: Bench, kind: str) -> Timed:
+    measured, store, job = _series(bench, kind, 12, 4)
+    yield "chipmill", measured, ""
+    programs = {"Whole bands and `np.nanmedian` on the chips": "series_whole"}
+    programs |= {"odc-stac": "series_with_odc_stac"} if bench.rivals else {}
+    for title, name in programs.items():
+        measured, theirs = bench.baseline(name, *job)
+        _require(np.array_equal(store["tensors"][:], theirs["tensors"]), title)
+        yield title, measured, ""
+
+
+def series(bench: Bench) -> Timed:
+    """Monthly medians for 20,000 points, from 12 cloudy GeoTIFF scenes of 4 months."""
+    return _medians(bench, "geotiff")
+
+
+def series_jp2(bench: Bench) -> Timed:
+    """The same from JP2."""
+    return _medians(bench, "jp2")
+
+
+def dates(bench: Bench) -> Timed:
+    """The same from GeoTIFF, with ten times the dates."""
+    yield "chipmill, 12 dates", _series(bench, "geotiff", 12, 4)[0], ""
+    yield "120 dates in the same months", _series(bench, "geotiff", 120, 4)[0], ""
+    yield "120 dates in 40 months", _series(bench, "geotiff", 120, 40)[0], ""
+
+
+JOBS: dict[str, Callable[[Bench], Timed]] = {
+    job.__name__.replace("_", "-"): job for job in (layers, series, series_jp2, dates)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.jobs", description=__doc__)
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=JOBS, default=list(JOBS))
+    add("--work", type=Path, default=Path("out/benchmarks"), help="inputs are kept here")
+    add("--scene", type=Path, help="a real scene's folder to mirror; default: a synthetic one")
+    add("--rivals", type=Path, metavar="PYTHON", help="a Python with requirements-rivals.txt")
+    add("--rounds", type=int, default=1, help="report the median of this many; rivals run once")
+    add("--share", type=float, default=1, help="of the usual number of points")
+    options, rows = parser.parse_args(), []
+    (work := options.work.resolve()).mkdir(parents=True, exist_ok=True)
+    for case in options.cases:
+        # A first run compiles kernels, which no later run of an installed program does.
+        next(JOBS[case](Bench(work=work, share=0, scene=options.scene, rivals=None)))
+        found: dict[str, list[tuple[Measure, str]]] = {}
+        for number in range(options.rounds):
+            rivals = None if number else options.rivals
+            bench = Bench(work=work, share=options.share, scene=options.scene, rivals=rivals)
+            for program, measured, note in JOBS[case](bench):
+                found.setdefault(program, []).append((measured, note))
+                print(f"{case}, {program}: {measured}", file=sys.stderr)
+        ours = [measured.seconds for measured, _ in next(iter(found.values()))]
+        for place, (program, rounds) in enumerate(found.items()):
+            seconds = [measured.seconds for measured, _ in rounds]
+            ratios = [theirs / own for theirs, own in zip(seconds, ours, strict=False)]
+            peak = size(max(measured.peak_bytes for measured, _ in rounds))
+            title = "" if place else str(JOBS[case].__doc__).rstrip(".")
+            rows.append(
+                [title, program, spread(seconds), spread(ratios) * bool(place), peak, rounds[0][1]]
+            )
+    head = ["Case", "Program", "Seconds", "Times as long", "Largest process", "Note"]
+    print(f"{machine()}\n\n{table(head, rows)}")
+
+
+if __name__ == "__main__":
+    main()

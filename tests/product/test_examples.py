@@ -1,0 +1,62 @@
+import runpy
+from datetime import datetime
+from pathlib import Path
+
+import geopandas as gpd
+import numpy as np
+import pytest
+import rasterio
+import shapely
+from rasterio import Affine
+
+from support.series import NORTH, WEST, Shot
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.heavy
+def test_polygons_become_a_model_and_a_map(shared_data, tmp_path):
+    folder = shared_data / "slovenia"
+    scene, polygons = folder / "scene.tif", f"{folder}/land_cover.gpkg:LULC_ID"
+    runpy.run_path(EXAMPLES / "segmentation.py")["main"](
+        scene, scene, polygons, tmp_path / "map.tif"
+    )
+    with (
+        rasterio.open(tmp_path / "map.tif") as made,
+        rasterio.open(folder / "land_cover.tif") as real,
+    ):
+        assert made.transform.almost_equals(real.transform, 1e-6)
+        guess, truth = made.read(1), real.read(1)
+    commonest = np.bincount(truth[truth > 0]).max() / np.count_nonzero(truth)
+    assert (guess == truth)[truth > 0].mean() > commonest + 0.05
+
+
+@pytest.mark.slow
+def test_fields_are_classified_by_their_series(tmp_path):
+    """The crops are alike in all but the month of their peak, and half of each scene is cloud."""
+    rng, grid = np.random.default_rng(0), Affine(10, 0, WEST, 0, -10, NORTH)
+    peaks = rng.integers(4, 8, (12, 12))
+    for month, day in np.ndindex(4, 3):
+        nir = np.kron(np.where(peaks == month + 4, 4500, 1500), np.ones((8, 8)))
+        scl = np.kron(rng.choice([4, 9], (24, 24)), np.ones((2, 2))).astype("uint8")
+        bands = np.stack([nir, 0 * nir + 600]) + rng.normal(0, 100, (2, 96, 96))
+        bands[:, scl.repeat(2, 0).repeat(2, 1) == 9] = 7000
+        time = datetime(2023, month + 4, 9 * day + 1)
+        shot = Shot(
+            f"{time:%Y-%m-%d}", time, bands.astype("uint16"), scl, grid, grid @ Affine.scale(2)
+        )
+        shot.write(tmp_path / "scenes")
+    down, across = np.indices((12, 12)).reshape(2, -1) * 80
+    fields = shapely.box(WEST + across, NORTH - down - 80, WEST + across + 80, NORTH - down)
+    crops = np.array(["rape", "barley", "wheat", "maize"])[peaks.reshape(-1) - 4]
+    gpd.GeoDataFrame({"crop": crops}, geometry=fields, crs=32630).to_file(tmp_path / "fields.gpkg")
+    job = (
+        tmp_path / "fields.gpkg",
+        "crop",
+        tmp_path / "scenes",
+        "2023-04/2023-07",
+        tmp_path / "out.gpkg",
+    )
+    assert runpy.run_path(EXAMPLES / "crops.py")["main"](*job) == 1
+    rows = gpd.read_file(tmp_path / "out.gpkg")
+    assert [sorted(set(crops))[guess] for guess in rows.guess] == list(crops)
