@@ -12,6 +12,7 @@ from pyproj import Transformer
 from rasterio import Affine
 
 import chipmill
+from chipmill.chips import parts
 from chipmill.chips.merge import compositing
 from chipmill.rasters.blocks import BlockReader
 from support.series import NORTH, WEST, Shot, composites, random_shots
@@ -313,3 +314,12 @@ def test_options_that_make_no_sense_are_refused_with_the_remedy(cli, tmp_path, f
     done = cli("run", "--points", "p.csv", "--scenes", "s", "-o", tmp_path / "o", *flags.split())
     assert done.code == 2
     assert re.search(fault, done.err), done.err
+
+
+@pytest.mark.parametrize("frames", [{}, {"resolution": 7, "resampling": "bilinear"}])
+def test_parts_that_are_too_large_to_hold_give_the_same_bytes(series, monkeypatch, frames):
+    job = random_shots(0), *positions(30)
+    held = series(*job, **MONTHS, composite="fill", **frames)
+    monkeypatch.setattr(parts, "_HELD_BYTES", 0)
+    mapped = series(*job, **MONTHS, composite="fill", **frames)
+    assert mapped.attributes["checksums"] == held.attributes["checksums"]

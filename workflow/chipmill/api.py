@@ -39,6 +39,7 @@ _WORKERS_NEED = (
     "chipmill.rasters.jp2.decoder",
     "chipmill.compiling:warm_up",
 )
+_WARPING_NEEDS = ("rasterio", "pyproj")
 
 
 @overload
@@ -85,7 +86,7 @@ def extract(
     job = _Job.of(points, config, {"scenes": scenes, "out": out, **settings})
     with Runtime(job.config.cluster, client, threaded=True) as runtime:
         if not job.problems and not job.config.cache:
-            runtime.prepare(*_WORKERS_NEED)
+            runtime.prepare(*_WORKERS_NEED, *_WARPING_NEEDS * bool(job.config.layers))
         from chipmill.chips import run
         from chipmill.chips.journal import Journal
 

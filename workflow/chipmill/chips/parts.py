@@ -12,7 +12,7 @@ import mmap
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -28,9 +28,11 @@ from chipmill.store import layout
 from chipmill.store.arrays import FixedArray
 from chipmill.store.layout import Layout
 from chipmill.store.verify import file_checksum
-from chipmill.store.writing import discard, new_folder, unique
+from chipmill.store.writing import ShardFile, discard, new_folder, unique
 
 log = logging.getLogger(__name__)
+
+_HELD_BYTES = 2**26 + 2**20
 
 
 class ChipSink:
@@ -69,35 +71,58 @@ def _allocate(descriptor: int, size: int) -> None:
     return None
 
 
+class MemorySink(ChipSink):
+    """Chips that are few enough to hold, and so cost no page faults of a file."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: str) -> None:
+        self.chips = np.zeros(shape, dtype)
+
+    def release(self) -> None:
+        pass
+
+
 class PartWriter:
     def __init__(self, folder: Path, shape: tuple[int, ...], held: str) -> None:
         self._folder = folder
-        self._files: list[str] = []
-        self._sinks: list[ChipSink] = []
+        self._sinks: dict[str, tuple[ChipSink, Layout]] = {}
         self.sink = self.add_sink("chips", code_type(held), shape)
 
     def add_sink(self, name: str, dtype: str, shape: tuple[int, ...]) -> ChipSink:
-        self._sinks.append(ChipSink(*self._add(name, dtype, shape)))
-        return self._sinks[-1]
+        array = self._add(name, dtype, shape)
+        if array.file_size(0) <= _HELD_BYTES:
+            sink: ChipSink = MemorySink(shape, dtype)
+        else:
+            sink = ChipSink(self._folder / array.file(0), array)
+        self._sinks[name] = sink, array
+        return sink
 
-    def _add(self, name: str, dtype: str, shape: tuple[int, ...]) -> tuple[Path, Layout]:
-        array = Layout.in_one_file(
-            name, dtype, shape, tuple(f"{name}_{n}" for n in range(len(shape)))
-        )
+    def _add(self, name: str, dtype: str, shape: tuple[int, ...]) -> Layout:
+        axes = tuple(f"{name}_{n}" for n in range(len(shape)))
+        array = Layout.in_one_file(name, dtype, shape, axes)
         (self._folder / name).mkdir()
         (self._folder / name / layout.METADATA).write_text(json.dumps(array.metadata()))
-        self._files.append(array.file(0))
-        return self._folder / array.file(0), array
+        return array
 
     def finish(self, arrays: Mapping[str, Array]) -> None:
-        for sink in self._sinks:
-            sink.flush()
+        checksums = {}
+        for sink, array in self._sinks.values():
+            if isinstance(sink, MemorySink):
+                checksums[array.file(0)] = self._write(array, sink.chips)
+            else:
+                sink.flush()
+                checksums[array.file(0)] = file_checksum(self._folder / array.file(0))
         for name, values in arrays.items():
-            path, array = self._add(name, values.dtype.name, values.shape)
-            path.write_bytes(values.tobytes() + bytes(array.padding(0)) + array.index(0))
-        checksums = {name: file_checksum(self._folder / name) for name in self._files}
+            array = self._add(name, values.dtype.name, values.shape)
+            checksums[array.file(0)] = self._write(array, values)
         root = layout.group({"checksums": checksums})
         (self._folder / layout.METADATA).write_text(json.dumps(root))
+
+    def _write(self, array: Layout, values: Array) -> str:
+        with closing(ShardFile(self._folder)) as file:
+            file.write(values)
+            checksum = file.seal(array, 0, durable=False)  # the whole folder is synced
+            file.path.rename(self._folder / array.file(0))
+        return checksum
 
 
 @dataclass(frozen=True, slots=True)

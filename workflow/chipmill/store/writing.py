@@ -100,8 +100,8 @@ class ShardFile:
     """A shard being written from start to end, and its running checksum."""
 
     def __init__(self, scratch: Path) -> None:
-        self._path = unique(scratch)
-        self._file = self._path.open("wb")
+        self.path = unique(scratch)
+        self._file = self.path.open("wb")
         self._digest = hashlib.sha256()
 
     def write(self, values: Array) -> None:
@@ -116,30 +116,31 @@ class ShardFile:
             for start in range(0, len(data), _PIECE_BYTES):
                 self._file.write(data[start : start + _PIECE_BYTES])
                 if len(jobs) == 1 or jobs[-1].done():
-                    jobs.append(pool.submit(sync, self._path))
+                    jobs.append(pool.submit(sync, self.path))
         for job in jobs:
             job.result()
 
-    def seal(self, layout: Layout, shard: int) -> str:
+    def seal(self, layout: Layout, shard: int, *, durable: bool = True) -> str:
         """End the file as Zarr wants, and return its SHA-256."""
         self.write(np.zeros(layout.padding(shard), np.uint8))
         self.write(np.frombuffer(layout.index(shard), np.uint8))
         if self._file.tell() != layout.file_size(shard):
             raise WorkError(f"{layout.file(shard)} did not receive each of its rows once.")
         self._file.close()
-        sync(self._path)
+        if durable:
+            sync(self.path)
         return self._digest.hexdigest()
 
     def move_to(self, target: Path) -> None:
         # Never its parents: a store that was published meanwhile must not reappear in part.
         target.parent.mkdir(exist_ok=True)
-        self._path.replace(target)
+        self.path.replace(target)
         sync(target.parent)
 
     def close(self) -> None:
         with suppress(OSError):
             self._file.close()
-        self._path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
 
 
 def free_bytes(path: Path) -> int:
