@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import struct
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import rasterio
+import shapely
 from rasterio.warp import transform_bounds
 
 from benchmarks import tiles
@@ -17,6 +20,7 @@ from chipmill.model.arrays import Array
 
 CRS, WEST, NORTH = "EPSG:32630", 399_960.0, 5_900_040.0
 SERIES_SIDE = 4096
+REMOTE_CORNERS = [(WEST + n % 6 * 41_000, NORTH - n // 6 * 41_000) for n in range(48)]
 
 
 def _once(folder: Path, make: Callable[[], None]) -> Path:
@@ -111,3 +115,73 @@ def series(work: Path, scene: Path | None, kind: str, dates: int, months: int) -
                 (folder / str(number) / f"{tile}_{time:%Y%m%dT%H%M%S}_{band}").hardlink_to(file)
 
     return _once(folder, make if dates == 12 else link)
+
+
+def remote(work: Path, scene: Path | None) -> Path:
+    """Return a folder with one scene of four 4096² COGs for each of 48 places.
+
+    The scenes differ only in where they lie, which is written over each copy's header.
+    """
+    folder = work / f"remote-{scene and scene.name}"
+
+    def make() -> None:
+        source = tiles.read_scene(scene) if scene else tiles.invent_scene()
+        for band in tiles.BANDS:
+            with rasterio.open(
+                *(first := folder / f"{band}.tif", "w", "COG", SERIES_SIDE, SERIES_SIDE, 1, CRS),
+                *(rasterio.Affine(10, 0, WEST, 0, -10, NORTH), "uint16", 0),
+                compress="deflate",
+                predictor="yes",
+                blocksize=512,
+                overviews="none",
+            ) as dataset:
+                dataset.write(tiles.mirror(band, source[band], SERIES_SIDE, 0), 1)
+            data = first.read_bytes()
+            for number, corner in enumerate(REMOTE_CORNERS):
+                (folder / str(number)).mkdir(exist_ok=True)
+                moved = data.replace(
+                    struct.pack("<2d", WEST, NORTH), struct.pack("<2d", *corner), 1
+                )
+                (folder / str(number) / first.name).write_bytes(moved)
+            first.unlink()
+
+    return _once(folder, make)
+
+
+def remote_job(work: Path, origin: str, each: int) -> tuple[Path, Path]:
+    """Return a file of the remote scenes' items, and a table with so many points on each."""
+    items, rows, random = [], [], np.random.default_rng(0)
+    for number, (west, north) in enumerate(REMOTE_CORNERS):
+        bounds = west, north - 10 * SERIES_SIDE, west + 10 * SERIES_SIDE, north
+        grid = {
+            "proj:epsg": 32630,
+            "proj:shape": [SERIES_SIDE] * 2,
+            "proj:transform": [10, 0, west, 0, -10, north],
+        }
+        stated = {
+            "type": "image/tiff",
+            "roles": ["data"],
+            "raster:bands": [{"nodata": 0, "data_type": "uint16", "offset": 0}],
+        }
+        items.append(
+            {
+                "type": "Feature",
+                "stac_version": "1.0.0",
+                "id": f"scene{number}",
+                "links": [],
+                "stac_extensions": [
+                    "https://stac-extensions.github.io/projection/v1.1.0/schema.json"
+                ],
+                "bbox": (bbox := transform_bounds(CRS, "EPSG:4326", *bounds)),
+                "geometry": shapely.geometry.mapping(shapely.box(*bbox)),
+                "properties": {"datetime": "2023-06-14T11:00:00Z", **grid},
+                "assets": {
+                    b: {"href": f"{origin}/{number}/{b}.tif", **stated} for b in tiles.BANDS
+                },
+            }
+        )
+        x, y = random.uniform(200, 10 * SERIES_SIDE - 200, (2, each))
+        rows.append(pd.DataFrame({"x": west + x, "y": north - y}))
+    (work / "items.json").write_text(json.dumps({"type": "FeatureCollection", "features": items}))
+    pd.concat(rows).to_csv(work / "remote.csv", index=False)
+    return work / "items.json", work / "remote.csv"

@@ -15,6 +15,7 @@ import chipmill
 from benchmarks import inputs
 from benchmarks.cases import read_through
 from benchmarks.measuring import Measure, measure
+from benchmarks.server import serving
 from benchmarks.tables import machine, size, spread, table
 
 _BASELINES = Path(__file__).parent / "baselines"
@@ -113,8 +114,26 @@ def dates(bench: Bench) -> Timed:
     yield "120 dates in 40 months", _series(bench, "geotiff", 120, 40)[0], ""
 
 
+def remote(bench: Bench) -> Timed:
+    """480 points on 48 scenes of four COGs, at 100 ms a request."""
+    read_through([*(folder := inputs.remote(bench.work, bench.scene)).rglob("*.tif")])
+    with serving(folder) as server:
+        items, points = inputs.remote_job(
+            bench.work, server.origin, max(1, bench.points(480) // 48)
+        )
+        flags = "--points", points, "--crs", inputs.CRS, "--scenes", items, "--scale", "raw"
+        measured, store = bench.chipmill(*flags)
+        yield "chipmill", measured, server.tally()
+        programs = {"rasterio windows on 32 threads": "remote_windows"}
+        programs |= {"odc-stac": "remote_with_odc_stac"} if bench.rivals else {}
+        for title, name in programs.items():
+            measured, theirs = bench.baseline(name, items, points)
+            _require(np.array_equal(store["tensors"][:], theirs["tensors"]), title)
+            yield title, measured, server.tally()
+
+
 JOBS: dict[str, Callable[[Bench], Timed]] = {
-    job.__name__.replace("_", "-"): job for job in (layers, series, series_jp2, dates)
+    job.__name__.replace("_", "-"): job for job in (layers, series, series_jp2, dates, remote)
 }
 
 

@@ -1,7 +1,6 @@
 import logging
 import os
 import traceback
-from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from chipmill.catalogs.headers import read_header
 from chipmill.catalogs.product import Asset
 from chipmill.errors import InputError, ReadError
 from chipmill.model.scene import File
-from chipmill.rasters import files, remote, s3
+from chipmill.rasters import files, network, s3
 from chipmill.rasters.blocks import BlockReader, windows
 from support.imagery import cut, item, noise, write_flat, write_json, write_tif
 from support.server import serve
@@ -23,7 +22,7 @@ SIDE = 768
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("CHIPMILL_HTTP_RETRIES", "2")
-    monkeypatch.setattr(remote, "_FIRST_WAIT", 0.01)
+    monkeypatch.setattr(network, "_FIRST_WAIT", 0.01)
     write_tif(tmp_path / "big.tif", noise(SIDE), tiled=True, blockxsize=128, blockysize=128)
     with serve(tmp_path, token=TOKEN) as server:
         yield server
@@ -102,7 +101,7 @@ def test_retries_are_bounded_and_a_failure_is_not_remembered(server, caplog, rea
 def test_a_stall_ends_in_an_error(server, monkeypatch, caplog, read):
     monkeypatch.setenv("CHIPMILL_HTTP_TIMEOUT", "0.2")
     monkeypatch.setenv("CHIPMILL_HTTP_RETRIES", "0")
-    server.stall, server.stall_past = "big", 10_000
+    server.stall, server.stall_past = "big", 1
     assert "/big.tif: cannot be read" in failure(lambda: read(link(server)), caplog)
 
 
@@ -239,15 +238,16 @@ def test_s3_is_signed_with_configured_credentials_that_stay_secret(
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "s3cr3t-id")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "s3cr3t-key")
     monkeypatch.setenv("AWS_SESSION_TOKEN", "s3cr3t-session")
+    seen = []
+    server.intercept = lambda handler, name: seen.append(handler.headers)
     with caplog.at_level(logging.DEBUG):
         assert np.array_equal(pixels(bucket), noise())
-    query = parse_qs(urlsplit(server.requests[0]).query)
-    assert query["X-Amz-Security-Token"] == ["s3cr3t-session"]
-    assert query["X-Amz-Signature"][0] not in caplog.text
+    assert seen[0]["X-Amz-Security-Token"] == "s3cr3t-session"
+    assert seen[0]["Authorization"].rpartition("=")[2] not in caplog.text
     cut(server.folder / "tiles/30/a b/B04.tif", 0.6)
     assert "s3://tiles/30/a b/B04.tif" in failure(lambda: pixels(bucket), caplog)
     monkeypatch.setenv("AWS_NO_SIGN_REQUEST", "YES")
-    assert "?" not in s3.signed_url(bucket)
+    assert s3.signed(bucket, {}) == (f"{server.origin}/tiles/30/a%20b/B04.tif", {})
 
 
 def test_a_missing_aws_profile_is_named(bucket, monkeypatch):

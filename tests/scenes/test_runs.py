@@ -11,7 +11,7 @@ import rasterio
 
 import chipmill
 from chipmill.errors import InputError, WorkError
-from chipmill.rasters import remote
+from chipmill.rasters import network
 from support.imagery import (
     NORTH,
     WEST,
@@ -130,7 +130,7 @@ def test_a_cut_jp2_is_an_error_that_names_it(tmp_path, run, share, packing):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "_FIRST_WAIT", 0.01)
+    monkeypatch.setattr(network, "_FIRST_WAIT", 0.01)
     tiling = {"tiled": True, "blockxsize": 128, "blockysize": 128, "compress": "deflate"}
     folder = write_flat(tmp_path / "served", side=SIDE, **tiling)
     write_json(folder / "item.json", item())

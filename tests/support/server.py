@@ -6,8 +6,10 @@ with serve(folder) as server:
     assert server.sent < 100_000
 """
 
+import json
 import re
 import threading
+import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -31,8 +33,14 @@ class Server:
     ranges: bool = True
     etags: bool = True
     redirects: dict[str, str] = field(default_factory=dict)  # path to URL
+    delay: float = 0  # seconds before each answer
+    # Called first, with the handler and the path. It returns True if it has answered.
+    intercept: object = None
 
     requests: list[str] = field(default_factory=list)  # each path, with its query
+    ranges_sent: list[tuple[str, int, int]] = field(default_factory=list)
+    open_now: int = 0
+    most_open: int = 0
     failed: int = 0
     sent_by_path: Counter = field(default_factory=Counter)
 
@@ -72,8 +80,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         state = self.server.state
-        state.requests.append(self.path)
+        with state.lock:
+            state.requests.append(self.path)
+            state.open_now += 1
+            state.most_open = max(state.most_open, state.open_now)
+        time.sleep(state.delay)
+        with state.lock:
+            state.open_now -= 1
         name, _, query = self.path.lstrip("/").partition("?")
+        if state.intercept and state.intercept(self, unquote(name)):
+            return
         name = unquote(name)
         path = state.folder / name
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
@@ -92,7 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.send_file(state, name, wanted if state.ranges else None)
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def send_file(self, state, name, wanted):
         path = state.folder / name
@@ -114,8 +130,15 @@ class _Handler(BaseHTTPRequestHandler):
                 state.drop_next -= 1
                 body, self.close_connection = body[: len(body) // 2], True
             state.sent_by_path[name] += len(body)
+            state.ranges_sent.append((name, start, start + len(body)))
         self.reply(206 if wanted else 200, headers, end - start)
         self.wfile.write(body)
+
+    def answer(self, status, body=b"", headers=None):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.reply(status, headers, len(body))
+        self.wfile.write(body)
+        return True
 
     def reply(self, status, headers=None, length=0):
         self.send_response(status)
@@ -124,10 +147,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 512
+
+
 @contextmanager
 def serve(folder, **settings):
     state = Server(Path(folder), **settings)
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as http:
+    with _Server(("127.0.0.1", 0), _Handler) as http:
         http.state = state
         state.origin = f"http://127.0.0.1:{http.server_port}"
         thread = threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True)

@@ -6,6 +6,7 @@ import glob
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from chipmill.catalogs import names
@@ -16,12 +17,15 @@ from chipmill.catalogs.items import linked
 from chipmill.catalogs.layouts import Report, stacked_product
 from chipmill.catalogs.local import LocalFinder, without_claimed
 from chipmill.catalogs.product import Product
+from chipmill.catalogs.providers import provider_at
 from chipmill.catalogs.walk import folders_under
 from chipmill.errors import ChipmillError, InputError, ReadError
-from chipmill.model.scene import File
+from chipmill.model.scene import Access, File
+from chipmill.rasters.gdal import pinned
 
 log = logging.getLogger(__name__)
 
+_PLAIN = Access()
 _MOST_WARNINGS = 20
 _WHAT_TO_GIVE = (
     "Give SAFE folders or their zips, folders of files named by band (B04.tif, red.tif), "
@@ -29,8 +33,10 @@ _WHAT_TO_GIVE = (
 )
 
 
-def find_products(sources: Sequence[str | Path]) -> list[Product]:
-    """Return the products in folders, files, globs and STAC URLs, sorted by id.
+def find_products(
+    sources: Sequence[str | Path], given: Sequence[Product] = (), access: Access = _PLAIN
+) -> list[Product]:
+    """Return the products in folders, files, globs and STAC URLs, and those `given`, by id.
 
     Each product counts once, however often it is found. What looks like a scene and is passed
     over is logged. Raises `InputError` for all missing or useless sources together, and
@@ -38,12 +44,12 @@ def find_products(sources: Sequence[str | Path]) -> list[Product]:
     """
     passed_over: list[str] = []
     finder = LocalFinder(passed_over.append)
-    products: list[Product] = []
+    products = list(given)
     failures: list[ChipmillError] = []
     empty = []
     for source in sorted({str(source) for source in sources}):
         try:
-            found = _find(source, finder, passed_over.append)
+            found = _find(source, finder, passed_over.append, access)
         except ChipmillError as error:
             failures.append(error)
             continue
@@ -76,19 +82,20 @@ def _named(product: Product) -> str:
     return product.source if product.is_item or not product.assets else str(product.assets[0].file)
 
 
-def _find(source: str, finder: LocalFinder, report: Report) -> list[Product]:
+def _find(source: str, finder: LocalFinder, report: Report, access: Access) -> list[Product]:
     if not source.strip() or "\0" in source:
         raise InputError(f"--scenes {source!r} is not a path. {_WHAT_TO_GIVE}")
     if source.startswith("file://"):
         source = linked(File(location="/"), source).location
     elif "://" in source:
-        return _find_remote(File(location=source), report)
+        return _find_remote(File(location=source), report, access)
     # Links are left unresolved, since their own names say what they are.
     path = os.path.abspath(os.path.expanduser(source))  # noqa: PTH100, PTH111
     if os.path.exists(path):  # noqa: PTH110 (it raises nothing on a name too long)
         return finder.at(Path(path))
     if not glob.has_magic(source):
-        raise InputError(f"{source}: there is no such file or folder. Check --scenes.")
+        remedy = f"Search it with --stac {source}" if provider_at(source) else "Check --scenes"
+        raise InputError(f"{source}: there is no such file or folder. {remedy}.")
     matches = [Path(match).absolute() for match in expand_glob(os.path.expanduser(source))]  # noqa: PTH111
     if not matches:
         raise InputError(f"{source}: no file or folder matches this pattern. Check --scenes.")
@@ -107,7 +114,7 @@ def expand_glob(pattern: str) -> list[str]:
     )
 
 
-def _find_remote(file: File, report: Report) -> list[Product]:
+def _find_remote(file: File, report: Report, access: Access) -> list[Product]:
     path = PurePosixPath(str(file))
     if not file.location.startswith(("http://", "https://", "s3://")):
         raise InputError(f"{file}: only http://, https:// and s3:// links can be read.")
@@ -117,7 +124,7 @@ def _find_remote(file: File, report: Report) -> list[Product]:
         )
     if not names.is_raster(path.name):
         return catalogs.read_stac(file, report, named=True)
-    return stacked_product(file)
+    return stacked_product(pinned(replace(file, access=access)))
 
 
 def _warn(messages: list[str]) -> None:

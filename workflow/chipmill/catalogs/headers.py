@@ -18,7 +18,7 @@ from chipmill.errors import InputError
 from chipmill.model.codes import held_type
 from chipmill.model.scene import File, Raster
 from chipmill.rasters import files
-from chipmill.rasters.gdal import open_header
+from chipmill.rasters.gdal import open_header, pinned
 from chipmill.rasters.headers import crs_name, grid_of, raster_of
 from chipmill.rasters.jp2.header import is_cut
 
@@ -49,7 +49,7 @@ def read_header(asset: Asset, family: Family = SENTINEL_2) -> RasterHeader:
 
 
 def _read(file: File, asset: Asset, family: Family) -> RasterHeader:
-    stamp = files.stamp(file)
+    stamp = files.stamp(file := pinned(file))
     with files.open_bytes(file) as source, open_header(file) as dataset:
         named = band_names(dataset)
         index = _index(dataset, named, replace(asset, file=file), family)

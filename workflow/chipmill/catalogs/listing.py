@@ -6,7 +6,9 @@ import glob
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,8 +18,10 @@ from chipmill.catalogs.dates import iso_time
 from chipmill.catalogs.find import expand_glob
 from chipmill.catalogs.items import linked
 from chipmill.catalogs.walk import folders_under
-from chipmill.errors import InputError
-from chipmill.model.scene import File
+from chipmill.errors import InputError, ReadError
+from chipmill.model.scene import Access, File
+from chipmill.rasters.gdal import pinned
+from chipmill.rasters.network import CONNECTIONS
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +71,21 @@ def list_source(source: str, bands: Sequence[str], vectors: Sequence[str]) -> li
     if paths[0].suffix.lower() in stac.SUFFIXES and stac.looks_like_stac(files[0]):
         return _of_documents(files, bands)
     return [Listed(file=file) for file in files]
+
+
+def reached(listed: Sequence[Listed], access: Access) -> list[Listed]:
+    """Fetch the headers of the remote files, all at once. One that fails will again when opened."""
+
+    def fetched(each: Listed) -> Listed:
+        each = replace(each, file=replace(each.file, access=access))
+        with suppress(ReadError):
+            return replace(each, file=pinned(each.file))
+        return each
+
+    if not any(each.file.remote for each in listed):
+        return list(listed)
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        return list(pool.map(fetched, listed))
 
 
 def _under(folder: Path) -> list[Path]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from chipmill.catalogs.families import SENTINEL_2, Family
-from chipmill.model.scene import File
+from chipmill.model.scene import Access, File
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,3 +51,13 @@ class Product:
     @property
     def remote(self) -> bool:
         return any(asset.file.remote for asset in self.assets)
+
+    def reached_by(self, access: Access) -> Product:
+        """Say how its remote files are reached. A signer that they have already is the fallback."""
+
+        def reached(file: File) -> File:
+            own = replace(access, sign=access.sign or file.access.sign)
+            return replace(file, access=own) if file.remote else file
+
+        assets = tuple(replace(asset, file=reached(asset.file)) for asset in self.assets)
+        return replace(self, assets=assets, metadata=tuple(map(reached, self.metadata)))

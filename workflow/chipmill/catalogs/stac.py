@@ -11,6 +11,7 @@ from typing import Any
 from chipmill.catalogs.items import item_product, linked
 from chipmill.catalogs.layouts import Report
 from chipmill.catalogs.product import Product
+from chipmill.catalogs.providers import Provider, provider_of
 from chipmill.errors import ChipmillError, InputError
 from chipmill.model.scene import File
 from chipmill.rasters.files import open_bytes, read_small
@@ -93,11 +94,22 @@ def _load(file: File) -> dict[str, Any]:
     )
 
 
-def products_of(features: list[Any], file: File, report: Report, *, alone: bool) -> list[Product]:
+def products_of(
+    features: list[Any],
+    file: File,
+    report: Report,
+    *,
+    alone: bool,
+    provider: Provider | None = None,
+) -> list[Product]:
     products, failures = [], []
     for feature in features:
         try:
-            products.append(item_product(feature if isinstance(feature, dict) else {}, file))
+            item = feature if isinstance(feature, dict) else {}
+            product, its = item_product(item, file), provider or provider_of(item)
+            product = product.reached_by(its.access(file.access)) if its else product
+            # Items that the user saved may lead to copies, whose offset the provider cannot know.
+            products.append(provider.completed(product) if provider else product)
         except ChipmillError as error:
             failures.append(str(error))
     if failures and alone and not products:
@@ -112,7 +124,13 @@ def _children(data: dict[str, Any], file: File, report: Report, *, named: bool) 
     if data.get("type") == "Feature" or not isinstance(links, list):
         return []
     links = [link for link in links if isinstance(link, dict) and isinstance(link.get("href"), str)]
-    if any(link.get("rel") == "next" for link in links):
+    kinds = {str(link.get("rel")) for link in links}
+    if file.remote and named and kinds & {"next", "search", "items"} and "item" not in kinds:
+        raise InputError(
+            f"{file}: it is a STAC API, whose results come in pages. Search it with --stac and "
+            "--dates, in place of --scenes."
+        )
+    if "next" in kinds:
         report(f"{file}: it is one page of a search; the later pages are passed over.")
     try:
         children = [linked(file, x["href"]) for x in links if x.get("rel") in ("child", "item")]

@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from chipmill.chips.cut import radiometry
+from chipmill.chips.cut.bundles import Errand, send
 from chipmill.chips.cut.layers import cut_layer
 from chipmill.chips.cut.plausibility import warn_of_mixed_units
 from chipmill.chips.cut.task import Receipt, cut_tile
@@ -25,6 +27,7 @@ from chipmill.model.arrays import Bools, Ints
 from chipmill.model.layer import Layer
 from chipmill.model.picks import Picks
 from chipmill.model.records import SceneRecord
+from chipmill.model.scene import Raster
 from chipmill.model.sources import Capture
 from chipmill.progress import counted
 from chipmill.runtime.session import Runtime
@@ -136,8 +139,9 @@ class Cutting:
                 "tile", job.title, cut_tile, (job, self._shelf, runtime.backend), job.weight
             )
 
-        label, total = f"Cutting {counted(len(todo), 'tile')}", sum(job.weight for job in todo)
-        for receipt in runtime.run(label, map(task, todo), total=total):
+        errands = [Errand(partial(task, job), *_reads(job), job.weight) for job in todo]
+        label = f"Cutting {counted(len(todo), 'tile')}"
+        for receipt in send(runtime, label, errands, apart=runtime.backend == "cuda"):
             job = by_number[receipt.number]
             if receipt.error:
                 self.errors[job.number] = receipt.error
@@ -218,6 +222,14 @@ class Cutting:
 
     def failed_scenes(self) -> Ints:
         return np.array([number for number in self.errors if number < len(self._plan.scenes)], int)
+
+
+def _reads(job: Job) -> tuple[Sequence[Raster], float]:
+    if isinstance(job, TileJob):
+        return job.scene.rasters, np.inf if job.recipe.layer.needs_histogram else len(job.seq)
+    lattices = job.source.lattices if isinstance(job.source, Capture) else ()
+    # A layer's part is held in memory, so large ones do not go side by side.
+    return [each.raster for each in lattices], np.inf if job.weight > 2**23 else len(job.seq)
 
 
 def _share(jobs: Sequence[Job], index: int, count: int) -> list[Job]:

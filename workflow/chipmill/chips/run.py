@@ -35,6 +35,7 @@ from chipmill.progress import counted
 from chipmill.runtime.session import Runtime
 from chipmill.runtime.worker import Task
 from chipmill.store.build import Build
+from chipmill.store.findings import keep_findings, packed
 from chipmill.store.reading import Store
 from chipmill.store.staging import Staging
 from chipmill.store.writing import discard
@@ -56,6 +57,8 @@ class Options:
     overwrite: bool = False
     skip_unreadable: bool = False
     part: tuple[int, int] | None = None  # this driver's number from 0, and how many there are
+    findings: bytes = b""  # the items that searches found, to keep for the next attempt
+    refresh: bool = False
 
 
 def disk_need(plan: Plan) -> tuple[int, int]:
@@ -145,6 +148,10 @@ class _Run:
         plan, (index, count) = self._plan, self._options.part or (0, 1)
         for folder in (*self._places, self._shelf.folder):
             folder.mkdir(parents=bool(self._options.cache), exist_ok=True)
+        if findings := self._options.findings:
+            keep_findings(
+                self._build.work, self._build.scratch, findings, replace=self._options.refresh
+            )
         for fault in (fault for scene in plan.scenes for fault in scene.unreadable):
             log.warning("%s", fault)
         with self._journal.phase("choose"):
@@ -233,7 +240,8 @@ class _Run:
         earlier = self._earlier.store if self._earlier else None
         contents = describe(self._plan, chosen, cutting, routes, staging.notes(), earlier)
         run = self._journal.record() | {"backend": self._runtime.backend, **contents.run}
-        store = self._build.publish(staging, replace(contents, run=run))
+        items = packed(self._options.findings) if self._options.findings else b""
+        store = self._build.publish(staging, replace(contents, run=run, items=items))
         if self._options.cache:
             with suppress(OSError):
                 discard(self._shelf.scratch)

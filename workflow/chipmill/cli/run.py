@@ -36,6 +36,11 @@ def run(
     scenes: Annotated[
         list[str] | None, _value("PATH", "A folder, zip, glob or STAC JSON. Repeat it for more.")
     ] = None,
+    stac: Annotated[Text, _value("API", "A URL, earth-search, planetary-computer or cdse.")] = None,
+    collection: Annotated[Text, _value("ID", "Of the search. [default: sentinel-2-l2a]")] = None,
+    max_scene_cloud: Annotated[Text, _value("PERCENT", "Leave cloudier scenes out of it.")] = None,
+    refresh: Annotated[Flag, _flag("--refresh", "Search again; do not use saved items.")] = None,
+    connections: Annotated[Text, _value("N", "Requests at once to a host. [default: 64]")] = None,
     out: Annotated[Text, _value("OUT.zarr", "The store to write.", "-o", "--out")] = None,
     layer: Annotated[
         list[str] | None, _value("NAME=SOURCE", "A further raster, such as a DEM. Repeat for more.")

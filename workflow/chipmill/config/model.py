@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import pkgutil
 import re
+from collections.abc import Callable
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -36,6 +38,23 @@ class Config(BaseModel):
     )
     scenes: tuple[str, ...] = Field(
         (), description="Folders, files, globs or STAC URLs. A tile column can stand in for them."
+    )
+    stac: str | None = Field(
+        None, description="A STAC API to search: a URL, earth-search, planetary-computer or cdse."
+    )
+    collection: str | None = Field(None, description="Its collection, if not sentinel-2-l2a.")
+    max_scene_cloud: float | None = Field(
+        None,
+        ge=0,
+        le=100,
+        description="Search only for scenes with up to so many per cent of cloud.",
+    )
+    refresh: bool = Field(False, description="Search again, in place of using the saved items.")
+    sign: Callable[[str], str] | None = Field(
+        None, description="A function that signs a link, or its name as module:function."
+    )
+    connections: int | None = Field(
+        None, ge=1, le=256, description="Requests at once to each host: 64, or 4 to Copernicus."
     )
     out: Path | None = Field(None, description="The store to write.")
     x: str | None = Field(None, description="The column of eastings or longitudes.")
@@ -131,7 +150,7 @@ class Config(BaseModel):
 
     @field_validator(
         *("size", "percentile", "factor", "offset", "quantification"),
-        *("stride", "resolution", "max_cloud"),
+        *("stride", "resolution", "max_cloud", "max_scene_cloud", "connections"),
         mode="before",
     )
     @classmethod
@@ -188,6 +207,14 @@ class Config(BaseModel):
         if share is not None and not 0 <= share <= 1:
             raise ValueError("give a share of the chip from 0 to 1, such as 0.2 for 20%")
         return share
+
+    @field_validator("sign", mode="before")
+    @classmethod
+    def _by_name(cls, value: Any) -> Any:
+        try:
+            return pkgutil.resolve_name(value) if isinstance(value, str) else value
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"it names no function that can be imported ({error})") from error
 
     @field_validator("every")
     @classmethod
@@ -287,6 +314,11 @@ class Config(BaseModel):
             "--every needs a range with both ends: give --dates FROM/TO, or --date-column": (
                 self.every and not closed
             ),
+            "--stac needs a range with both ends: give --dates FROM/TO, or --date-column": (
+                self.stac and not closed
+            ),
+            "--collection and --max-scene-cloud narrow a search: give --stac": not self.stac
+            and (self.collection or self.max_scene_cloud is not None),
             "With --date-column, --every is in days, such as 30d": self.date_column and in_months,
             "--thresholds scene would erase the seasons of a series or a composite: leave it out": (
                 self._blends and "thresholds" in given and self.thresholds == "scene"

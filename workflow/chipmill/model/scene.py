@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
@@ -22,6 +23,25 @@ class Checksum:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Access:
+    """How remote files are reached."""
+
+    # Takes a link, and any signed one that was just refused. Returns the link to request.
+    sign: Callable[[str, str | None], str] | None = None
+    connections: int | None = None  # to each host, by the whole run
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pin:
+    """One version of a remote file, with the pages of it that describe the raster."""
+
+    size: int
+    version: str  # its ETag or date, or nothing
+    stamp: str
+    pages: dict[int, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class File:
     """Where some bytes are: a local file, a member of a local zip, or a URL."""
 
@@ -30,6 +50,8 @@ class File:
     member: str | None = None
     checksum: Checksum | None = None
     any_kind: bool = False  # whether GDAL may open it with any of its drivers
+    access: Access = field(default=Access(), compare=False, repr=False)
+    pin: Pin | None = field(default=None, compare=False, repr=False)
 
     @property
     def remote(self) -> bool:

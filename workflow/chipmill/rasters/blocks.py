@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import tempfile
 import threading
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -19,7 +21,8 @@ from chipmill.model.grid import CELL, Window
 from chipmill.model.scene import Decoder, Raster
 from chipmill.rasters import gdal, tiff
 from chipmill.rasters.files import damaged, open_bytes
-from chipmill.rasters.ranges import Unsupported, naming
+from chipmill.rasters.network import waiting_pool
+from chipmill.rasters.ranges import Fetched, Unsupported, naming
 from chipmill.rasters.validity import coded
 
 if TYPE_CHECKING:
@@ -36,6 +39,8 @@ _SIDE = 1024
 _LARGEST_PIECE = 4096 * 4096
 # Decoding such a piece takes memory in proportion, so a process does one at a time.
 _UNPACKING = threading.Lock()
+_AHEAD, _FEWEST_AHEAD = 96, 8
+_streams: set[int] = set()
 
 
 def block_shape(raster: Raster) -> tuple[int, int]:
@@ -84,20 +89,31 @@ class Request:
         return (cells + min(_BLOCK_CELLS, down * across)) / _BATCH_CELLS
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Load:
+    """What is got for a request before it is decoded."""
+
+    tile: Tile | None = None
+    bytes: Fetched | None = None  # of a remote TIFF
+    bands: list[Array] | None = None  # of a raster in several remote files
+
+
 def read_together(requests: Sequence[Request]) -> Generator[list[Array], None, None]:
     """Yield the codes of each request's bands. JP2 tiles share the decoder's lanes.
 
     It uses the calling thread alone, and decodes without the GIL. Damage and truncation raise a
     `ReadError` that names the file.
     """
-    tiles = [request.reader.tile(request.window, request.wanted) for request in requests]
-    with closing(_decode([tile for tile in tiles if tile])) as decoded:
-        for request, tile in zip(requests, tiles, strict=True):
+    loads = [request.reader.loaded(request) for request in requests]
+    with closing(_decode([load.tile for load in loads if load.tile])) as decoded:
+        for request, load in zip(requests, loads, strict=True):
             if request.reader.raster.pieces:
-                yield _read_across_files(request)
+                yield load.bands or _read_across_files(request)
                 continue
             with naming(request.reader.raster.file):
-                bands = request.reader.codes(request, next(decoded) if tile else None)
+                bands = request.reader.codes(
+                    request, next(decoded) if load.tile else None, load.bytes
+                )
             yield bands
 
 
@@ -145,15 +161,31 @@ def _decode(tiles: list[Tile]) -> Generator[Array, None, None]:
 
 
 def batched(requests: Iterable[R]) -> Iterator[list[R]]:
-    """Group requests for `read_together`."""
+    """Group requests for `read_together`. Remote ones are fetched well before their turn."""
     batch, cost = [], 0.0
-    for request in requests:
+    for request in _fetching_ahead(requests):
         batch.append(request)
         if (cost := cost + request.cost) >= 1:
             yield batch
             batch, cost = [], 0.0
     if batch:
         yield batch
+
+
+def _fetching_ahead(requests: Iterable[R]) -> Iterator[R]:
+    waiting: deque[R] = deque()
+    try:
+        for request in requests:
+            waiting.append(request)
+            if remote := request.reader.raster.file.remote:
+                _streams.add(id(waiting))
+                request.reader.fetch_ahead(request)
+            # The streams of a process share the room for blocks that wait.
+            while len(waiting) > remote * max(_FEWEST_AHEAD, _AHEAD // max(1, len(_streams))):
+                yield waiting.popleft()
+        yield from waiting
+    finally:
+        _streams.discard(id(waiting))
 
 
 class BlockReader:
@@ -166,6 +198,7 @@ class BlockReader:
         self._pieces: tiff.TiffIndex | None = None
         self._unpacked: dict[int, int] = {}  # file descriptors, by band
         self._copy, self._copying = "", threading.Lock()
+        self._ahead: dict[int, tuple[Request, Future[_Load]]] = {}
 
     def __enter__(self) -> Self:
         raster = self.raster
@@ -185,6 +218,8 @@ class BlockReader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        while self._ahead:
+            self._ahead.popitem()[1][1].cancel()
         self._unpacked.clear()
         self._copy = ""
         self._open.close()
@@ -202,68 +237,101 @@ class BlockReader:
 
         It decodes to what `read` returns, except that a tagged nodata is left as it is.
         """
+        ahead = (request for request, _ in list(self._ahead.values()) if request.window == window)
+        tile = self.loaded(request).tile if (request := next(ahead, None)) else None
         with naming(self.raster.file):
-            return self._jp2.codestream(window, wanted) if self._jp2 else None
+            return self._jp2.codestream(window, wanted, tile) if self._jp2 else None
 
     def tile(self, window: Window, wanted: Bools | None) -> Tile | None:
         """Fetch a block of a JP2, or return None if `codes` must read it."""
         with naming(self.raster.file):
             return self._jp2.tile(window, wanted) if self._jp2 else None
 
-    def codes(self, request: Request, decoded: Array | None) -> list[Array]:
+    def fetch_ahead(self, request: Request) -> None:
+        self._ahead[id(request)] = request, waiting_pool("blocks").submit(self._load, request)
+
+    def loaded(self, request: Request) -> _Load:
+        _, ahead = self._ahead.pop(id(request), (None, None))
+        return ahead.result() if ahead else self._load(request)
+
+    def _load(self, request: Request) -> _Load:
+        raster, pieces, window = self.raster, self._pieces, request.window
+        tile = self.tile(window, request.wanted)
+        if raster.file.remote and raster.pieces:
+            return _Load(bands=_read_across_files(request))
+        if not (raster.file.remote and pieces) or self._is_huge:
+            return _Load(tile=tile)
+        bands = [index - 1 for index in (*request.indexes, *filter(None, [raster.mask]))]
+        places = self._rectangles(request)[1]
+        spans = [span for rows, cols in places for span in pieces.spans(rows, cols, bands).tolist()]
+        return _Load(bytes=Fetched(self._source, spans))
+
+    @property
+    def _is_huge(self) -> bool:
+        # GDAL shows some single strips as rows, each of which it reaches from the strip's start.
+        pieces = self._pieces
+        stored = pieces.height * pieces.width if pieces and pieces.compressed else 0
+        return max(self.raster.block_height * self.raster.block_width, stored) > _LARGEST_PIECE
+
+    def _rectangles(self, request: Request) -> tuple[Bools | None, list[Any]]:
+        """Return which of the file's pieces are needed, if the window starts at one, and where."""
+        window, height, width = request.window, self.raster.block_height, self.raster.block_width
+        if not (aligned := not (window.row % height or window.col % width)):
+            height, width = window.height, window.width
+        needed = _needed(window, request.wanted, height, width)
+        places = [
+            (
+                (window.row + rows.start, window.row + min(rows.stop, window.height)),
+                (window.col + cols.start, window.col + min(cols.stop, window.width)),
+            )
+            for rows, cols in _rectangles(needed, height, width)
+        ]
+        return needed if aligned else None, places
+
+    def codes(self, request: Request, decoded: Array | None, held: Fetched | None) -> list[Array]:
         """Finish a request, whose pixels the JP2 decoder may have given."""
         raster, mask = self.raster, None
         if decoded is not None:
             bands = [decoded] * len(request.indexes)
         elif raster.mask:
             *bands, mask = self._read_pieces(
-                replace(request, indexes=[*request.indexes, raster.mask])
+                replace(request, indexes=[*request.indexes, raster.mask]), held
             )
         else:
-            bands = self._read_pieces(request)
+            bands = self._read_pieces(request, held)
         if raster.mask == 0:
             w = request.window
-            with self._in_gdal(None, ()) as dataset:
+            with self._in_gdal(None) as dataset:
                 place = (w.row, w.row + w.height), (w.col, w.col + w.width)
                 mask = dataset.read_masks(1, window=place)
         return [coded(raster, pixels, mask) for pixels in bands]
 
-    def _read_pieces(self, request: Request) -> list[Array]:
+    def _read_pieces(self, request: Request, held: Fetched | None) -> list[Array]:
         """Inflate a GeoTIFF's tiles or strips, or leave the block to GDAL."""
-        raster, pieces, window, indexes = self.raster, self._pieces, request.window, request.indexes
-        height, width = raster.block_height, raster.block_width
-        # GDAL shows some single strips as rows, each of which it reaches from the strip's start.
-        stored = pieces.height * pieces.width if pieces and pieces.compressed else 0
-        if max(height * width, stored) > _LARGEST_PIECE:
+        pieces, window, indexes = self._pieces, request.window, request.indexes
+        if self._is_huge:
             return [self._read_unpacked(window, index) for index in indexes]
-        if window.row % height or window.col % width:
-            height, width = window.height, window.width
-            pieces = None
-        needed = _needed(window, request.wanted, height, width)
-        if pieces and pieces.inflatable:
+        needed, places = self._rectangles(request)
+        if pieces and pieces.inflatable and needed is not None:
             bands = [index - 1 for index in indexes]
-            return tiff.inflate(self._source, pieces, window, needed, bands)
-        pixels = np.zeros((len(indexes), window.height, window.width), raster.dtype)
-        parts = []
-        for rows, cols in _rectangles(needed, height, width):
-            place = pixels[:, rows, cols]
-            top, left = window.row + rows.start, window.col + cols.start
-            parts.append((place, ((top, top + place.shape[1]), (left, left + place.shape[2]))))
-        with self._in_gdal([bounds for _, bounds in parts], indexes) as dataset:
+            return tiff.inflate(held or self._source, pieces, window, needed, bands)
+        pixels = np.zeros((len(indexes), window.height, window.width), self.raster.dtype)
+        with self._in_gdal(held) as dataset:
             self._check(dataset.shape)
-            for place, bounds in parts:
-                place[:] = dataset.read(list(indexes), window=bounds)
+            for (top, bottom), (left, right) in places:
+                place = pixels[
+                    :,
+                    top - window.row : bottom - window.row,
+                    left - window.col : right - window.col,
+                ]
+                place[:] = dataset.read(list(indexes), window=((top, bottom), (left, right)))
         return list(pixels)
 
     @contextmanager
-    def _in_gdal(self, rectangles: list[Any] | None, indexes: Sequence[int]) -> Iterator[Any]:
+    def _in_gdal(self, held: Fetched | None) -> Iterator[Any]:
         file = self.raster.file
-        if not file.remote:
-            opened = gdal.open_raster(file)
-        elif self._pieces and rectangles is not None:
-            bands = [index - 1 for index in indexes]
-            spans = [s for rows, cols in rectangles for s in self._pieces.spans(rows, cols, bands)]
-            opened = gdal.open_raster(file, spans)
+        if held or not file.remote:
+            opened = gdal.open_raster(file, held.runs if held else None)
         else:
             # Nothing says where the pixels are, so the file is fetched whole, once.
             with self._copying:

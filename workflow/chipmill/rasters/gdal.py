@@ -9,16 +9,17 @@ from __future__ import annotations
 
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from chipmill.model.scene import File
 from chipmill.rasters import remote, tiff
-from chipmill.rasters.files import Bytes, damaged, local_size
+from chipmill.rasters.files import damaged, local_size
 from chipmill.rasters.jp2 import header as jp2
-from chipmill.rasters.ranges import Damaged, Unsupported
+from chipmill.rasters.ranges import Damaged, Unsupported, read_runs
 
 # Other drivers, such as VRT, can point at any file or host whatever the file's suffix says. Only a
 # local file that the user gives as a layer is `any_kind`.
@@ -34,10 +35,26 @@ _GDAL_OPTIONS = {
     "GDAL_PAM_ENABLED": "YES",
 }
 _MOST_SIDECAR_BYTES = 4 * 2**20
-_PAGE = 2**14
-_PAGES_A_REQUEST = 512
+_PIECE, _PIECES_AT_ONCE = 2**22, 8
 
-Spans = Iterable[Sequence[int]]
+Runs = Iterable[tuple[int, bytes]]  # bytes, by where they start
+
+
+def pinned(file: File) -> File:
+    """Fetch a remote raster's header, and tie every later read to that version of it."""
+    if not file.remote or file.pin:
+        return file
+    source = remote.RemoteBytes(file, describing=True)
+    if source.size == 0:
+        raise damaged(file, "it is empty")
+    # GDAL will say what is wrong with a file that is neither.
+    with suppress(Damaged, Unsupported):
+        if source.read(0, min(2, source.size)) in (b"II", b"MM"):
+            tiff.read_tags(source, masks=True)
+        else:
+            jp2.read_metadata(source)
+            jp2.is_cut(source, read_tail=True)
+    return source.pinned
 
 
 @contextmanager
@@ -55,61 +72,36 @@ def open_header(file: File) -> Iterator[Any]:
 
 
 @contextmanager
-def open_raster(file: File, spans: Spans | None = None) -> Iterator[Any]:
-    """Open a GeoTIFF or JP2 as a rasterio dataset, for the calling thread alone.
+def open_raster(file: File, runs: Runs | None = None) -> Iterator[Any]:
+    """Open a raster as a rasterio dataset, for the calling thread alone.
 
-    `spans` are the starts and ends of all the pixels' bytes that will be read; None is any.
+    Of a remote one, `runs` are all the pixels' bytes that will be read; None fetches it whole.
     A failure of GDAL or of the file inside the block becomes a `ReadError`. Other exceptions,
     such as a full disk under the caller's own output, pass through.
     """
-    place = local_copy(file, spans) if file.remote else nullcontext(_local_path(file))
+    place = local_copy(file, runs) if file.remote else nullcontext(_local_path(file))
     with place as path, open_path(file, path) as dataset:
         yield dataset
 
 
 @contextmanager
-def local_copy(file: File, spans: Spans | None) -> Iterator[str]:
-    """Give the path of a temporary file with a remote raster's metadata, and these spans."""
-    source = remote.RemoteBytes(file)
-    if source.size == 0:
-        raise damaged(file, "it is empty")
+def local_copy(file: File, runs: Runs | None) -> Iterator[str]:
+    """Give the path of a temporary file with a remote raster's header, and these runs."""
+    source = remote.RemoteBytes(pinned(file))
+    pages = ((number * remote.PAGE, page) for number, page in source.pin.pages.items())
     with tempfile.TemporaryDirectory(prefix="chipmill-") as folder:
         with (path := Path(folder, "raster")).open("w+b") as stream:
-            copy = _SparseCopy(source, stream)
-            # GDAL will say what is wrong with a file that is neither.
-            with suppress(Damaged, Unsupported):
-                if copy.read(0, min(2, copy.size)) in (b"II", b"MM"):
-                    tiff.read_tags(copy, masks=not spans)
-                else:
-                    jp2.read_metadata(copy)
-            copy.fetch([(0, source.size)] if spans is None else spans)
+            stream.truncate(source.size)
+            for offset, data in chain(pages, _whole(source) if runs is None else runs):
+                stream.seek(offset)
+                stream.write(data)
         yield str(path)
 
 
-class _SparseCopy:
-    """A file's bytes, each page of which is copied to a stream when it is first read."""
-
-    def __init__(self, source: Bytes, stream: BinaryIO) -> None:
-        self._source, self._stream, self.size = source, stream, source.size
-        self._held: set[int] = set()
-        stream.truncate(self.size)
-
-    def read(self, offset: int, length: int) -> bytes:
-        self.fetch([(offset, offset + length)])
-        self._stream.seek(offset)
-        return self._stream.read(length)
-
-    def fetch(self, spans: Spans) -> None:
-        ranges = (range(start // _PAGE, -(-min(end, self.size) // _PAGE)) for start, end in spans)
-        runs: list[list[int]] = []
-        for page in sorted({page for pages in ranges for page in pages} - self._held):
-            if not runs or page != runs[-1][-1] + 1 or len(runs[-1]) == _PAGES_A_REQUEST:
-                runs.append([])
-            runs[-1].append(page)
-        for run in runs:
-            start = self._stream.seek(run[0] * _PAGE)
-            self._stream.write(self._source.read(start, min(len(run) * _PAGE, self.size - start)))
-            self._held.update(run)
+def _whole(source: remote.RemoteBytes) -> Runs:
+    for first in range(0, source.size, _PIECES_AT_ONCE * _PIECE):
+        starts = range(first, min(source.size, first + _PIECES_AT_ONCE * _PIECE), _PIECE)
+        yield from read_runs(source, [(at, min(at + _PIECE, source.size)) for at in starts])
 
 
 def is_gdals(error: Exception) -> bool:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from chipmill.model.scene import File
 from chipmill.rasters.files import Bytes, damaged
+from chipmill.rasters.network import waiting_pool
+from chipmill.rasters.remote import RemoteBytes
 
 # Fetching this much unwanted data costs less than another request.
 _GAP = 32 * 1024
@@ -45,15 +47,47 @@ class Cursor:
         return self._held[offset - self._start : offset - self._start + length]
 
 
-def read_spans(source: Bytes, spans: Iterable[Sequence[int]]) -> Iterator[bytes]:
-    """Yield the bytes of each (start, end), reading those that follow closely at once."""
+def read_runs(source: Bytes, runs: Sequence[Sequence[int]]) -> Iterator[tuple[int, bytes]]:
+    """Yield the start and the bytes of each (start, end). A remote file's are fetched at once."""
+
+    def read(run: Sequence[int]) -> tuple[int, bytes]:
+        return run[0], source.read(run[0], run[1] - run[0])
+
+    at_once = isinstance(source, RemoteBytes) and len(runs) > 1
+    return waiting_pool("ranges").map(read, runs) if at_once else map(read, runs)
+
+
+def merged(spans: Iterable[Sequence[int]]) -> list[list[Sequence[int]]]:
+    """Group the (start, end) spans that follow closely."""
     runs: list[list[Sequence[int]]] = []
     for span in spans:
         if not runs or not 0 <= span[0] - runs[-1][-1][1] <= _GAP:
             runs.append([])
         runs[-1].append(span)
-    for run in runs:
-        first = run[0][0]
-        data = source.read(first, run[-1][1] - first)
+    return runs
+
+
+def read_spans(source: Bytes, spans: Iterable[Sequence[int]]) -> Iterator[bytes]:
+    """Yield the bytes of each (start, end), reading those that follow closely at once."""
+    runs = merged(spans)
+    fetched = read_runs(source, [(run[0][0], run[-1][1]) for run in runs])
+    for run, (first, data) in zip(runs, fetched, strict=True):
         for start, end in run:
             yield data[start - first : end - first]
+
+
+class Fetched:
+    """Some spans of a file, in memory. Any other read goes to the file."""
+
+    def __init__(self, source: Bytes, spans: Iterable[Sequence[int]]) -> None:
+        self._source, self.size = source, source.size
+        inside = sorted(
+            {(start, min(end, self.size)) for start, end in spans if start < min(end, self.size)}
+        )
+        self.runs = list(read_runs(source, [(run[0][0], run[-1][1]) for run in merged(inside)]))
+
+    def read(self, offset: int, length: int) -> bytes:
+        for start, data in self.runs:
+            if start <= offset <= start + len(data) - length:
+                return data[offset - start : offset - start + length]
+        return self._source.read(offset, length)

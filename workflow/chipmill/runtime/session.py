@@ -89,21 +89,33 @@ class Runtime:
             self._open(max(tasks, 1), places)
 
     def run(
-        self, label: str, tasks: Iterable[Task[T]], *, total: float, light: bool = False
+        self,
+        label: str,
+        tasks: Iterable[Task[T]],
+        *,
+        total: float,
+        light: bool = False,
+        most: int = sys.maxsize,
     ) -> Iterator[T]:
         """Start the tasks in order and yield their results as they finish.
 
         `total` is the sum of their weights. `tasks` is consumed only a little ahead of the
         workers. `light` work is not worth starting a cluster for, and runs here if none is up.
+        No more than `most` run at once.
         """
         count = len(tasks) if isinstance(tasks, Sized) else sys.maxsize
         if count and not light:
             self.start(tasks=count)
         with progress.phase(label, total) as advance:
             if self._runner:
-                yield from self._runner.results(tasks, advance)
+                yield from self._runner.results(tasks, advance, most)
             else:
                 yield from (_run_here(task, advance) for task in tasks)
+
+    @property
+    def slots(self) -> int:
+        """How many tasks can run at once, on the workers that there are or will be."""
+        return max(self._runner.slots, self._runner.crew.wanted) if self._runner else 1
 
     def on_each_worker(self, function: Callable[..., T], *args: Any) -> dict[str, T]:
         """Call the function once on every worker, and return its results by worker name.

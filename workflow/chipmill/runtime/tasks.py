@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import queue
+import sys
 import time
 import uuid
 import warnings
@@ -43,6 +44,7 @@ class Runner:
         self._preparations: tuple[entry.Call, ...] = ()
         self._flights: dict[str, _Flight] = {}
         self._next: Task[Any] | None = None
+        self._most = sys.maxsize
         self._reports: queue.SimpleQueue[tuple[float, dict[str, Any]]] = queue.SimpleQueue()
         self._logged: set[tuple[Any, ...]] = set()
         # A client keeps the handler for good, so it holds the queue and not all of this.
@@ -67,10 +69,12 @@ class Runner:
             raise WorkError(f"The workers died when they were checked. {self.crew.advice}.")
         return {self.crew.members[address].name: answer for address, answer in answers.items()}
 
-    def results(self, tasks: Iterable[Task[Any]], advance: Advance) -> Iterator[Any]:
+    def results(
+        self, tasks: Iterable[Task[Any]], advance: Advance, most: int = sys.maxsize
+    ) -> Iterator[Any]:
         """Keep a task in flight for each slot, so that none queues behind a long one."""
         tasks, next_look = iter(tasks), 0.0
-        self._next = next(tasks, None)
+        self._next, self._most = next(tasks, None), most
         finished = as_completed(loop=self.crew.client.loop, with_results=True, raise_errors=False)
         try:
             self._submit(tasks, finished)
@@ -90,6 +94,10 @@ class Runner:
         finally:
             self._release()
 
+    @property
+    def slots(self) -> int:
+        return max(1, sum(member.slots for member in self.crew.members.values()))
+
     def _terms(self) -> entry.Terms:
         return entry.Terms(
             topic=self._topic,
@@ -102,8 +110,7 @@ class Runner:
         )
 
     def _submit(self, tasks: Iterator[Task[Any]], finished: Any) -> None:
-        slots = max(1, sum(member.slots for member in self.crew.members.values()))
-        while (task := self._next) and len(self._flights) < slots:
+        while (task := self._next) and len(self._flights) < min(self.slots, self._most):
             if self.crew.client.status != "running":
                 raise scheduler_lost(OSError("the connection closed"))
             key, call = _key(task), entry.as_task((task.function, task.args), self._terms())

@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sized
+from collections.abc import Callable, Generator, Iterable, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
 from chipmill.runtime import worker
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def side_by_side(calls: Sequence[Callable[[], R]]) -> list[R]:
+    """Make calls that mostly wait all at once. They share the task's threads for their work."""
+    if len(calls) == 1:
+        return [calls[0]()]
+    host = worker.current_host()
+    shared = replace(host, threads=-(-host.threads // len(calls)), report=lambda fraction: None)
+
+    def hosted(call: Callable[[], R]) -> R:
+        with worker.hosted_by(shared):
+            return call()
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(hosted, calls))
 
 
 def in_threads(

@@ -51,10 +51,14 @@ def hosted_by(host: Host) -> Iterator[None]:
         _host.reset(token)
 
 
+def current_host() -> Host:
+    """Ask in the task's own thread."""
+    return _host.get() or Host(threads=limits.cores())
+
+
 def threads() -> int:
-    """Return how many threads the calling task may keep busy. Ask in the task's own thread."""
-    host = _host.get()
-    return host.threads if host else limits.cores()
+    """Return how many threads the calling task may keep busy."""
+    return current_host().threads
 
 
 class Monitor:

@@ -19,7 +19,7 @@ from chipmill.model.schema import Choice, Field, Schema, Split, Status
 
 FORMAT_VERSION = 2
 METADATA = "zarr.json"
-TABLE, PICKS = "input/table", "input/picks"
+TABLE, PICKS, ITEMS = "input/table", "input/picks", "input/items"
 TIME = "time"
 RUN = "run"
 # Names that no field may take, since a store has them for its own arrays or may come to.

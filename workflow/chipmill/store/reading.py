@@ -107,13 +107,16 @@ class Store:
         only = None if row is None else [("seq", "==", row)]
         return self._parquet(layout.PICKS, lambda file: pq.read_table(file, filters=only))
 
+    def _blob(self, name: str) -> memoryview:
+        return self._arrays[name][:].data
+
     def _parquet(self, name: str, read: Callable[[Any], Any]) -> Any:
         import pyarrow as pa
 
         if name not in self._arrays:
             return None
         try:
-            return read(pa.BufferReader(self._arrays[name][:].data))
+            return read(pa.BufferReader(self._blob(name)))
         except (pa.ArrowException, OSError) as error:
             raise damaged(self.path / name, f"cannot be read ({error})") from error
 

@@ -28,6 +28,7 @@ class Contents:
     columns: Mapping[str, Array]  # a number for each row, or each step of it; `status` is required
     time: Array | None = None  # each step's start: a date, or days from the row's own
     picks: pa.Table | None = None  # the scenes of each step
+    items: bytes = b""  # what searches found, as gzipped JSON
     table: pa.Table | None = None  # the user's or the dataset's own columns, a row for each row
     attributes: Mapping[str, Any]  # more root attributes, as JSON
     run: Mapping[str, Any]  # what differs between equal runs: timings, file stamps
@@ -108,6 +109,9 @@ class Staging:
             if table is not None and table.num_columns:
                 tree.add_node("input", layout.group())
                 tree.add_array(path, _parquet(table), (f"{axis}_byte",))
+        if contents.items:
+            tree.add_node("input", layout.group())
+            tree.add_array(layout.ITEMS, np.frombuffer(contents.items, np.uint8), ("items_byte",))
         (self.store / layout.RUN).mkdir(exist_ok=True)
         run = layout.group(dict(contents.run))
         write_json(self.store / layout.RUN / layout.METADATA, run, self.scratch)

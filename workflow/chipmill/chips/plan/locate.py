@@ -91,12 +91,6 @@ class PointIndex:
         rows = np.arange(first, last + 1)[:, None] * _CELLS
         return (rows + edges[0::2]).reshape(-1), (rows + edges[1::2]).reshape(-1)
 
-    def any_near(self, crs: str, bounds: Bounds) -> bool:
-        """Tell if some point may be in the bounds, without projecting any."""
-        return any(
-            self._counts[a:b].any() for a, b in zip(*self._cell_runs(crs, bounds), strict=True)
-        )
-
     def locate(self, footprints: Sequence[tuple[str, Grid]]) -> dict[tuple[str, Grid], Located]:
         """Return the points on each footprint that has any."""
         by_crs: dict[str, list[Grid]] = defaultdict(list)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,11 +17,17 @@ from chipmill.errors import InputError
 from chipmill.model.layer import Layer
 from chipmill.model.recipe import Recipe
 from chipmill.model.samples import Samples
-from chipmill.model.scene import Scene
+from chipmill.model.scene import Access, Scene
+from chipmill.model.steps import Steps
 from chipmill.progress import counted
+from chipmill.rasters.network import CONNECTIONS
+
+if TYPE_CHECKING:
+    from chipmill.catalogs.queries import Whereabouts
 
 log = logging.getLogger(__name__)
 
+_PLAIN = Access()
 _READERS = 8  # opening is mostly waiting, on a disk or a server
 
 
@@ -53,13 +60,18 @@ def open_offers(
     products: Sequence[scenes.Product],
     bands: Sequence[str],
     recipe_for: Callable[[tuple[str, ...]], Recipe],
+    where: Callable[[], Whereabouts] | None = None,
+    access: Access = _PLAIN,
 ) -> Offers:
-    """What `bands` mean, and so the recipe, depends on the scenes' family."""
+    """What `bands` mean, and so the recipe, depends on the scenes' family.
+
+    A remote scene is opened only if it lies `where` the samples are.
+    """
     if not products and points.tile is None:
         return Offers(recipe=recipe_for(()), scenes=(), named=(), offered=frozenset())
     named = scenes.products_named(points.tile_names, folder=points.folder, products=products)
-    offered = [product for product in products if index and _may_matter(product, index)]
-    wanted = {p.id: p for p in (*offered, *named) if not isinstance(p, str)}
+    offered = _that_matter(products, where) if index else []
+    wanted = {p.id: p.reached_by(access) for p in (*offered, *named) if not isinstance(p, str)}
     recipe = recipe_for(scenes.resolve_bands(bands, wanted.values()))
     opened = _open_within_dates([*wanted.values()], recipe.layer, recipe.steps.span(points.days))
     found = {scene.id: scene for scene in opened}
@@ -76,9 +88,23 @@ def open_offers(
     )
 
 
-def _may_matter(product: scenes.Product, index: PointIndex) -> bool:
-    """Opening a remote scene costs requests, so its stated place is trusted to rule it out."""
-    return not (product.remote and product.bbox) or index.any_near("EPSG:4326", product.bbox)
+def _that_matter(
+    products: Sequence[scenes.Product], where: Callable[[], Whereabouts] | None
+) -> list[scenes.Product]:
+    """Opening a remote scene costs requests, so its stated place and date may rule it out."""
+    if where is None or not any(product.remote and product.bbox for product in products):
+        return list(products)
+    from chipmill.catalogs.queries import boxed
+
+    timed = where()
+    ever = replace(timed, days=None, steps=Steps())
+
+    def matters(product: scenes.Product) -> bool:
+        # A range that all rows share is dealt with later, where its effect is reported.
+        samples = timed if timed.steps.by_row and product.date_is_stated else ever
+        return samples.matter(boxed(product.bbox), product.acquired)
+
+    return [p for p in products if not (p.remote and p.bbox) or matters(p)]
 
 
 def _open_within_dates(
@@ -98,7 +124,7 @@ def _open_within_dates(
 
     every = not products or (first is None and last is None)
     unknown = [p for p in products if every or not p.date_is_stated or within(p.acquired)]
-    with ThreadPoolExecutor(_READERS) as pool:
+    with ThreadPoolExecutor(CONNECTIONS if any(p.remote for p in unknown) else _READERS) as pool:
         found = list(pool.map(opened, unknown))
     if every:
         return found

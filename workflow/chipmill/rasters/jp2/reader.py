@@ -42,8 +42,10 @@ class Jp2Reader:
             tile.in_lanes = bool(decoder.instruction_set())
         return tile
 
-    def codestream(self, window: Window, wanted: Bools | None) -> bytes | None:
-        tile = self._fetch(window, wanted)
+    def codestream(
+        self, window: Window, wanted: Bools | None, fetched: Tile | None
+    ) -> bytes | None:
+        tile = fetched or self._fetch(window, wanted)
         return thinning.codestream(tile) if tile else None
 
     def _fetch(self, window: Window, wanted: Bools | None) -> Tile | None:

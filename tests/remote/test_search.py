@@ -1,0 +1,368 @@
+import json
+import logging
+import re
+import subprocess
+import sys
+import time
+import zlib
+from dataclasses import replace
+from datetime import timedelta
+
+import numpy as np
+import pandas as pd
+import pystac
+import pytest
+import shapely
+from rasterio import Affine
+
+import chipmill
+from chipmill.catalogs import providers, queries
+from chipmill.catalogs.queries import Whereabouts
+from chipmill.catalogs.search import Search, without_reprocessed
+from chipmill.model.steps import Steps
+from support.series import NORTH, WEST, composites, random_shots
+from support.stac import Api, item_of
+from support.tiles import store_bytes, write_csv
+from support.warping import write
+
+X, Y = WEST + np.array([250, 300, 420.0]), NORTH - np.array([60, 250, 400.0])
+JOB = {
+    "bands": "B08,B04",
+    "size": 6,
+    "dates": "2023-03/2023-06",
+    "every": "1M",
+    "composite": "median",
+}
+
+
+@pytest.fixture
+def shots(server):
+    shots = random_shots(0, 7)
+    for shot in shots:
+        shot.write(server.folder / "account/tiles")
+    return shots
+
+
+@pytest.fixture
+def api(server, shots):
+    return Api(server, [item_of(shot, server.origin) for shot in shots])
+
+
+@pytest.fixture
+def planetary(api, monkeypatch):
+    own = replace(providers.PROVIDERS["planetary-computer"], url=api.url)
+    monkeypatch.setitem(providers.PROVIDERS, "planetary-computer", own)
+    api.lifetime = 10**6
+    return api
+
+
+def assert_right(store, shots):
+    values, _, _ = composites(store, shots, lambda _, shot: shot.time.month - 3, 4, "median")
+    expected = np.nan_to_num(values.astype("float32") / np.float32(1e4))
+    np.testing.assert_array_equal(store["tensors"][:], expected)
+    assert expected.any()
+
+
+def opened(server):
+    return {path.split("/")[3] for path in server.requests if path.startswith("/account")}
+
+
+def holds_no_secret(folder):
+    texts = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]
+    texts += [zlib.decompressobj(31).decompress(t) for t in texts if t.startswith(b"\x1f\x8b\x08")]
+    return not any(b"s3cr3t" in text for text in texts)
+
+
+@pytest.mark.parametrize("how", [{}, {"merges": True}, {"method": "GET"}, {"filters": False}])
+def test_every_page_is_followed_and_only_what_fits_is_opened(cut, server, api, shots, how):
+    vars(api).update(how)
+    first = shots[0]
+    far = replace(first, id="far", transform=Affine(10, 0, WEST + 9000, 0, -10, NORTH))
+    api.items[2:2] = [
+        item_of(far, server.origin),
+        item_of(replace(first, id="early", time=first.time.replace(year=2022)), server.origin),
+        item_of(replace(first, id="cloudy"), server.origin, **{"eo:cloud_cover": 20.1}),
+        item_of(replace(first, id="other"), server.origin, collection="sentinel-2-l1c"),
+    ]
+    assert_right(cut(X, Y, stac=api.url, max_scene_cloud=20, **JOB), shots)
+    assert opened(server) == {shot.id for shot in shots}
+    assert len(api.searches) >= 4
+
+
+def test_an_empty_page_is_not_the_last_and_a_circle_is_refused(cut, api, shots):
+    def page(token):
+        link = {
+            "rel": "next",
+            "method": "POST",
+            "href": "search",
+            "merge": True,
+            "body": {"token": token},
+        }
+        return 200, {"features": [], "links": [link]}
+
+    api.items[:0], api.faults = api.items[:2], {0: [page(2)]}
+    assert_right(cut(X, Y, stac=api.url, **JOB), shots)
+    api.faults = {2: [page(2)] * 9}
+    with pytest.raises(chipmill.WorkError, match="never end"):
+        cut(X, Y, stac=api.url, **JOB)
+
+
+def test_saved_items_serve_a_part_and_a_rerun_until_they_are_refreshed(cut, api, shots, tmp_path):
+    late, job = api.items.pop(), {"stac": api.url, "out": tmp_path / "s.zarr", **JOB}
+    assert cut(X, Y, part="0/2", **job) is None
+    api.items.append(late)
+    asked = len(api.searches)
+    assert_right(first := cut(X, Y, **job), shots[:-1])
+    assert cut(X, Y, **job).run["id"] == first.run["id"]
+    assert len(api.searches) == asked
+    assert_right(cut(X, Y, refresh=True, **job), shots)
+
+
+def test_a_token_is_renewed_after_a_refusal_and_is_kept_nowhere(cut, planetary, shots, caplog):
+    planetary.lifetime = 15
+    with caplog.at_level(logging.DEBUG, "chipmill"), caplog.at_level(logging.DEBUG, "urllib3"):
+        for shot in shots:  # too large to come whole with the header
+            (planetary.server.folder / "account/tiles" / shot.id / "B04.tif").open("ab").write(
+                bytes(40_000)
+            )
+        store = cut(X, Y, stac="Planetary-Computer", **JOB)
+    assert_right(store, shots)
+    assert 1 < len(planetary.tokens) < 4
+    assert holds_no_secret(store.path)
+    assert "s3cr3t" not in caplog.text
+
+
+def test_a_token_is_renewed_before_it_expires(planetary, server, monkeypatch):
+    from chipmill.rasters import signing
+
+    sign, link = signing.PlanetaryComputer(), f"{server.origin}/account/tiles/a.tif"
+    assert sign(link, None) == sign(link, None) == f"{link}?sig=s3cr3t0"
+    assert sign("https://elsewhere.invalid/a.tif", None) == "https://elsewhere.invalid/a.tif"
+    later = time.time() + 3600 - 50
+    monkeypatch.setattr(signing.time, "time", lambda: later)
+    assert sign(link, None) == f"{link}?sig=s3cr3t1"
+
+
+def test_pystac_objects_and_a_signing_function_of_ones_own(cut, api, shots):
+    api.lifetime = 10**6
+    token = api.new_token()
+    items = [pystac.Item.from_dict(item) for item in api.items]
+    catalog = pystac.Catalog("all", "")
+    catalog.add_items([item.clone() for item in items])
+    for scenes in (
+        items,
+        pystac.ItemCollection(items),
+        catalog,
+        [items[0], {"type": "FeatureCollection", "features": api.items[1:]}],
+    ):
+        store = cut(X, Y, scenes=scenes, sign=lambda url: f"{url}?{token}", **JOB)
+        assert_right(store, shots)
+    assert holds_no_secret(store.path)
+
+    def failing(url):
+        raise OSError(f"no luck with {url}?{token}")
+
+    with pytest.raises(chipmill.ChipmillError, match="signing function raised OSError") as caught:
+        cut(X, Y, scenes=items, sign=failing, **JOB)
+    assert "s3cr3t" not in str(caught.value)
+
+
+def test_links_that_the_api_signs_are_saved_bare_and_fetched_anew(cut, api, shots, tmp_path):
+    def sign():
+        token = api.new_token()
+        for asset in (asset for item in api.items for asset in item["assets"].values()):
+            asset["href"] = f"{asset['href'].partition('?')[0]}?{token}"
+
+    api.lifetime, job = 10**6, {"stac": api.url, "out": tmp_path / "out/s.zarr", **JOB}
+    sign()
+    cut(X, Y, part="0/2", **job)
+    assert holds_no_secret(tmp_path / "out")
+    sign()
+    assert_right(cut(X, Y, **job), shots)
+    assert holds_no_secret(tmp_path / "out")
+
+
+def test_each_row_finds_only_the_items_of_its_own_range(cut, server, api, shots):
+    table = pd.DataFrame({"x": X[:1], "y": Y[:1], "day": [shots[0].time + timedelta(1)]})
+    cut(
+        points=table,
+        crs=32630,
+        stac=api.url,
+        date_column="day",
+        before="1d",
+        bands="B04",
+        scale="raw",
+    )
+    assert opened(server) == {shot.id for shot in shots if shot.time.date() == shots[0].time.date()}
+
+
+def test_a_layer_comes_from_a_search(cut, server, api, shots):
+    heights = np.random.default_rng(0).random((48, 48), np.float32)
+    for half in (0, 24):
+        grid = Affine(10, 0, WEST + 10 * half, 0, -10, NORTH)
+        write(server.folder / f"{half}.tif", heights[:, half:][:, :24], grid)
+        item = item_of(
+            replace(shots[0], id=f"dem{half}"),
+            server.origin,
+            collection="dem",
+            datetime="2011-01-01T00:00:00Z",
+        )
+        api.items.append(item | {"assets": {"data": {"href": f"{server.origin}/{half}.tif"}}})
+    layers = {"dem": {"source": api.url, "collection": "dem"}}
+    store = cut([WEST + 240], [NORTH - 240], stac=api.url, layers=layers, **JOB | {"size": 48})
+    np.testing.assert_array_equal(store["dem"][0][..., 0], heights)
+
+
+def test_scattered_points_make_a_bounded_number_of_compact_queries():
+    rng = np.random.default_rng(0)
+    lon, lat = rng.uniform(-180, 180, 20_000), rng.uniform(-60, 75, 20_000)
+    lon[:2], days = (179.999, -180), np.datetime64("2020-01-01") + rng.integers(0, 1500, 20_000)
+    for count, own, most_area in (2000, None, 5), (40, days, 1), (20_000, None, 20_000):
+        steps = (
+            Steps(dates=("2023-01-01", "2023-01-31")) if own is None else Steps(before=9, after=1)
+        )
+        where = Whereabouts(
+            lon=lon[:count],
+            lat=lat[:count],
+            days=own if own is None else own[:count],
+            steps=steps,
+            reach=1000,
+        )
+        found = list(where.queries(250))
+        shapes = [shapely.geometry.shape(query["intersects"]) for query in found]
+        assert 1 < len(found) <= queries.MAX_QUERIES
+        assert all(shapely.is_valid(shapes)) and sum(shapely.area(shapes)) < most_area
+        served = np.zeros(count, bool)
+        for query, shape in zip(found, shapes, strict=True):
+            first, last = (np.datetime64(end[:10]) for end in query["datetime"].split("/"))
+            timely = own is None or (first <= own[:count] - 9) & (own[:count] <= last)
+            served |= shapely.intersects_xy(shape, lon[:count], lat[:count]) & timely
+            assert last - first < 120
+        assert served.all()
+
+
+def test_reprocessed_items_go_and_split_datastrips_stay(shared_data):
+    def recorded(folder):
+        (path,) = (shared_data / "stac-items" / folder).glob("S2B_MSIL2A_20200705*")
+        return json.loads(path.read_text())
+
+    old, new = recorded("planetary-computer"), recorded("cdse")
+    assert without_reprocessed([old, new]) == without_reprocessed([new, old]) == [new]
+    strip = old["properties"]["s2:datastrip_id"].replace("S20200705T101917", "S20200705T102301")
+    other = old | {"id": "other", "properties": old["properties"] | {"s2:datastrip_id": strip}}
+    assert without_reprocessed([old, other, new]) == [other, new]
+    west, south, _, north = new["bbox"]
+    half = new | {"geometry": shapely.geometry.mapping(shapely.box(west, south, west + 0.5, north))}
+    assert without_reprocessed([old, half]) == [old, half]
+
+
+def test_providers_know_their_address_offset_and_limit(shared_data, monkeypatch):
+    from chipmill.catalogs.stac import products_of
+    from chipmill.model.scene import File
+    from chipmill.rasters import network, s3
+
+    assert str(Search.of("earth-search", None, None).root).endswith("element84.com/v1")
+    search = Search.of(
+        "https://stac.dataspace.copernicus.eu/v1/collections/sentinel-2-l1c/items", None, None
+    )
+    assert (providers.provider_at(str(search.root)), search.collection) == (
+        providers.PROVIDERS["cdse"],
+        "sentinel-2-l1c",
+    )
+    found = {}
+    for name in "planetary-computer", "cdse":
+        item = json.loads(next((shared_data / "stac-items" / name).glob("S2B_*")).read_text())
+        (product,) = products_of(
+            [item], File(location="/x"), print, alone=True, provider=providers.PROVIDERS[name]
+        )
+        found[name] = next(asset for asset in product.assets if asset.band == "B04")
+    assert (found["planetary-computer"].offset, found["cdse"].offset) == (0, -0.1)
+    assert found["planetary-computer"].file.access.sign and not found["cdse"].file.access.sign
+    for name in ("AWS_ENDPOINT_URL", "AWS_S3_ENDPOINT"):
+        monkeypatch.delenv(name, raising=False)
+    assert s3.link(found["cdse"].file).startswith(
+        "https://eodata.dataspace.copernicus.eu/eodata/Sentinel-2/"
+    )
+    assert network.connections(found["cdse"].file) == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "fault"),
+    [
+        ("--scenes {api}/search", 2, "Search it with --stac"),
+        ("--scenes {api}", 2, "Search it with --stac"),
+        ("--scenes earth-search", 2, "--stac earth-search"),
+        ("--stac {api}", 2, "needs a range"),
+        ("--stac earth --dates 2023", 2, "earth-search, planetary-computer, cdse"),
+        ("--stac {api}/search?bbox=1,2,3,4 --dates 2023", 2, "leave out bbox"),
+        ("--stac {api} --dates 2019", 2, "has no item"),
+        ("--stac {api} --dates 2023 --collection s2", 2, "no collection s2.*sentinel-2-l2a"),
+        ("--stac {api}x?key=s3cr3t --dates 2023", 1, "404"),
+        ("--scenes . --collection s2", 2, "give --stac"),
+    ],
+)
+def test_a_search_that_cannot_work_says_why(cli, api, tmp_path, flags, code, fault):
+    points = write_csv(tmp_path / "p.csv", x=X, y=Y)
+    done = cli(
+        "run",
+        "--points",
+        points,
+        "--crs",
+        32630,
+        "-o",
+        tmp_path / "o",
+        *flags.format(api=api.url).split(),
+    )
+    assert (done.code, bool(re.search(fault, done.err))) == (code, True), done.err
+    assert "s3cr3t" not in done.err
+
+
+@pytest.mark.slow
+def test_a_recorded_api_serves_a_series_through_every_mishap(server, shots, shared_data, tmp_path):
+    page = json.loads((shared_data / "stac-paging/search-page-1.json").read_text())
+    template = json.loads(
+        next((shared_data / "stac-items/planetary-computer").glob("*.json")).read_text()
+    )
+    items = []
+    for number, shot in enumerate(shots):
+        strip = {"s2:datastrip_id": f"S2B_OPER_MSI_L2A_DS_S{shot.time:%Y%m%dT%H%M%S}_N05.09"}
+        items.append(
+            item_of(shot, server.origin, [template, *page["features"]][number % 2], **strip)
+        )
+        for file in (server.folder / "account/tiles" / shot.id).iterdir():
+            file.open("ab").write(bytes(40_000))  # too large to come whole with the header
+    api = Api(server, items, next_link=page["links"][0], lifetime=15)
+    api.faults = {0: [(429, b"", {"Retry-After": "1"})], 4: [(500,)]}
+    program = (
+        "import dataclasses, chipmill.cli; from chipmill.catalogs.providers import PROVIDERS as P;"
+        f"name, url = 'planetary-computer', '{api.url}';"
+        "P[name] = dataclasses.replace(P[name], url=url);"
+        "chipmill.cli.main()"
+    )
+    flags = [word for key, value in JOB.items() for word in (f"--{key}", str(value))]
+    flags += ["--points", write_csv(tmp_path / "p.csv", x=X, y=Y), "--crs", "32630"]
+    command = [
+        sys.executable,
+        "-c",
+        program,
+        "--debug",
+        "run",
+        "--stac",
+        "planetary-computer",
+        *flags,
+        "-o",
+    ]
+    server.delay, log = 0.1, (tmp_path / "log").open("w")
+    with subprocess.Popen([*command, tmp_path / "out/s.zarr"], stderr=log) as first:
+        while not any(tmp_path.glob("out/*.partial/parts/scores-*")):
+            assert first.poll() is None, (tmp_path / "log").read_text()
+            time.sleep(0.01)
+        first.kill()
+    asked = len(api.searches)
+    subprocess.run([*command, tmp_path / "out/s.zarr"], stderr=log, check=True)
+    assert len(api.searches) == asked
+    assert not any(api.faults.values()) and api.refusals
+    assert_right(chipmill.open_store(tmp_path / "out/s.zarr"), shots)
+    subprocess.run([*command, tmp_path / "clean.zarr"], stderr=log, check=True)
+    assert store_bytes(tmp_path / "out/s.zarr") == store_bytes(tmp_path / "clean.zarr")
+    assert holds_no_secret(tmp_path / "out") and "s3cr3t" not in (tmp_path / "log").read_text()

@@ -1,0 +1,142 @@
+"""Where and when a run's samples are, as a few compact queries, and which items they can use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import shapely
+from shapely.errors import ShapelyError
+
+from chipmill.model.arrays import Array, Floats, Ints
+from chipmill.model.fingerprint import fingerprint
+from chipmill.model.projection import METRES_A_DEGREE
+from chipmill.model.steps import Steps
+
+MAX_QUERIES = 64
+_FINEST_CELL = 0.25  # degrees
+_SHORTEST_SPELL = 30  # days
+
+
+@dataclass(frozen=True, kw_only=True)
+class Whereabouts:
+    """Samples in degrees. An item matters if it comes within `reach` metres of one, in its time."""
+
+    lon: Floats
+    lat: Floats
+    days: Array | None  # each one's own, and never NaT
+    steps: Steps  # without bounds, any time will do
+    reach: float
+
+    @property
+    def key(self) -> str:
+        days = None if self.days is None else self.days.astype(np.int64)
+        span = self.steps.dates, self.steps.before, self.steps.after
+        return fingerprint(self.lon.round(7), self.lat.round(7), days, span, self.reach)
+
+    def queries(self, most_boxes: int) -> Iterator[dict[str, Any]]:
+        """Yield each query's `intersects`, of small boxes that lie together, and its `datetime`."""
+        spell = max(_SHORTEST_SPELL, (self.steps.before or 0) + (self.steps.after or 0))
+        days = np.zeros(len(self.lon)) if self.days is None else self.days.astype(np.int64)
+        places = np.column_stack([self.lon / _FINEST_CELL, self.lat / _FINEST_CELL, days / spell])
+        places -= places.min(axis=0)
+        while True:
+            keys = places.astype(np.int64) @ (2**40, 2**20, 1)
+            order = np.argsort(keys)
+            starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+            if len(starts) <= MAX_QUERIES * most_boxes // 2:
+                break
+            places /= 1.5
+        low, high = (
+            each.reduceat(np.column_stack([self.lon, self.lat, days])[order], starts)
+            for each in (np.minimum, np.maximum)
+        )
+        for cells in _groups(low / (10, 10, spell), most_boxes):
+            own = (
+                None
+                if self.days is None
+                else np.array([low[cells, 2].min(), high[cells, 2].max()], np.int64)
+            )
+            first, last = self.steps.span(None if own is None else own.astype("datetime64[D]"))
+            times = (
+                {"datetime": f"{first}T00:00:00Z/{last}T23:59:59.999Z"} if first and last else {}
+            )
+            yield {"intersects": self._outline(low[cells], high[cells]), **times}
+
+    def _pads(self, lat: Floats) -> tuple[Floats, float]:
+        down = self.reach / METRES_A_DEGREE + 1e-4
+        return down / np.cos(np.radians(np.minimum(np.abs(lat) + down, 89))), down
+
+    def _outline(self, low: Floats, high: Floats) -> dict[str, Any]:
+        across, down = self._pads(np.maximum(np.abs(low[:, 1]), np.abs(high[:, 1])))
+        edges = np.array(
+            [low[:, 0] - across, low[:, 1] - down, high[:, 0] + across, high[:, 1] + down]
+        )
+        turns = (np.array([[by], [0], [by], [0]]) for by in (0, 360, -360))
+        boxes = shapely.box(*np.hstack([edges + turn for turn in turns]).round(4))
+        parts = shapely.get_parts(shapely.union_all(boxes) & shapely.box(-180, -90, 180, 90))
+        shape = shapely.MultiPolygon([*parts[shapely.area(parts) > 0]])
+        return shapely.geometry.mapping(shapely.orient_polygons(shape))
+
+    @cached_property
+    def _by_latitude(self) -> tuple[Ints, Floats]:
+        order = np.argsort(self.lat)
+        return order, self.lat[order]
+
+    def matter(self, ground: Any, taken: datetime | None) -> bool:
+        """Tell whether a sample may use what was taken of some ground, or of unknown ground."""
+        if ground is None:
+            return bool((self.steps.of(taken, self.days, np.arange(len(self.lon))) >= 0).any())
+        (west, south, east, north), (order, lat) = ground.bounds, self._by_latitude
+        across, down = self._pads(np.array(max(abs(south), abs(north))))
+        near = order[slice(*np.searchsorted(lat, (south - down, north + down)))]
+        near = near[(self.lon[near] - west + across) % 360 <= east - west + 2 * across]
+        near = near[self.steps.of(taken, self.days, near) >= 0]
+        wider = ground.buffer(float(across), quad_segs=2) if len(near) else ground
+        return any(
+            shapely.intersects_xy(wider, self.lon[near] + turn, self.lat[near]).any()
+            for turn in (0, 360, -360)
+        )
+
+
+def _groups(places: Floats, most: int) -> list[Ints]:
+    """Halve cells until each group is small, and then those that span many spells of time."""
+    groups: list[Ints] = [np.arange(len(places))]
+
+    def need(group: Ints) -> tuple[bool, float]:
+        return len(group) > most, float(np.ptp(places[group, 2]))
+
+    while len(groups) < MAX_QUERIES:
+        groups.sort(key=need)
+        crowded, spells = need(groups[-1])
+        if not crowded and spells <= 2:
+            break
+        own = places[group := groups.pop()]
+        axis = np.ptp(own, axis=0).argmax() if crowded else 2
+        groups += np.array_split(group[np.argsort(own[:, axis], kind="stable")], 2)
+    return groups
+
+
+def boxed(bbox: Any) -> Any:
+    """Return a STAC bbox as a shape, or None. Across the antimeridian it runs on past 180."""
+    with suppress(TypeError, ValueError, IndexError):
+        west, south, east, north = map(float, (*bbox[:2], *bbox[len(bbox) // 2 :][:2]))
+        if np.isfinite([west, south, east, north]).all() and south <= north:
+            return shapely.box(west, south, east + 360 * (east < west), north)
+    return None
+
+
+def ground_of(item: dict[str, Any]) -> Any:
+    """Return where an item has data, or None if it does not say."""
+    with suppress(ShapelyError, TypeError, ValueError, LookupError, AttributeError):
+        shape = shapely.geometry.shape(item["geometry"])
+        if shape.bounds[2] - shape.bounds[0] > 180 > (shape.bounds[3] - shape.bounds[1]) * 10:
+            shape = shapely.transform(shape, lambda xy: xy + (xy[:, :1] < 0) * (360, 0))
+        if (shape := shapely.make_valid(shape)).area > 0:
+            return shape
+    return boxed(item.get("bbox"))

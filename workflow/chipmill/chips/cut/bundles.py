@@ -1,0 +1,71 @@
+"""Sending scenes' work to the workers. Remote scenes go in bundles, to keep the network full."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from chipmill.chips.cut.task import Receipt
+from chipmill.model.scene import Raster
+from chipmill.rasters import network
+from chipmill.runtime.session import Runtime
+from chipmill.runtime.threads import side_by_side
+from chipmill.runtime.worker import Task
+
+# A bundle has about so many blocks to fetch, from at most so many scenes.
+_BLOCKS, _MOST_SCENES = 1024, 24
+_BLOCK_PIXELS = 2**19
+
+
+@dataclass(frozen=True, slots=True)
+class Errand:
+    """A task that is made only when it is about to be sent, and what it will read."""
+
+    task: Callable[[], Task[Receipt]]
+    rasters: Sequence[Raster]
+    chips: float  # infinite if it reads more than its chips
+    weight: float = 1
+
+    @property
+    def blocks(self) -> float:
+        """How many blocks it fetches, or infinity if it waits on no server."""
+        remote = [raster for raster in self.rasters if raster.file.remote]
+        return sum(min(self.chips, r.grid.area / _BLOCK_PIXELS) + 1 for r in remote) or float("inf")
+
+
+def send(
+    runtime: Runtime, label: str, errands: Sequence[Errand], *, apart: bool = False
+) -> Iterator[Receipt]:
+    """Run them in order, and yield their receipts. With `apart`, each has a worker to itself."""
+    files = {r.file for errand in errands for r in errand.rasters if r.file.remote}
+    hosts = {str(file).split("/")[2]: file for file in files}
+    at_once = min(map(network.connections, hosts.values()), default=2**30)
+    sharing = min(runtime.slots, at_once, len(errands))
+    most = 1 if apart else min(_MOST_SCENES, -(-len(errands) // sharing))
+
+    def bundles() -> Iterator[list[Errand]]:
+        bundle: list[Errand] = []
+        for errand in errands:
+            if bundle and (
+                len(bundle) == most or sum(e.blocks for e in (*bundle, errand)) > _BLOCKS
+            ):
+                yield bundle
+                bundle = []
+            bundle.append(errand)
+        yield bundle
+
+    def task(bundle: list[Errand]) -> Task[list[Receipt]]:
+        tasks = [errand.task() for errand in bundle]
+        calls = [partial(each.function, *each.args) for each in tasks]
+        name = tasks[0].name + f" and {len(tasks) - 1} more" * (len(tasks) > 1)
+        return Task(tasks[0].kind, name, _run, (calls, sharing), sum(e.weight for e in bundle))
+
+    total, tasks = sum(errand.weight for errand in errands), map(task, bundles())
+    for receipts in runtime.run(label, tasks, total=total, most=sharing if hosts else at_once):
+        yield from receipts
+
+
+def _run(calls: Sequence[Callable[[], Receipt]], sharing: int) -> list[Receipt]:
+    network.share_among(sharing)
+    return side_by_side(calls)

@@ -1,0 +1,276 @@
+"""From a run's settings to its plan: reading the samples, and finding the scenes and layers."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from chipmill.config.loading import load_config
+from chipmill.errors import InputError
+from chipmill.model.scene import Access, File
+from chipmill.runtime.session import Runtime
+
+if TYPE_CHECKING:
+    from chipmill.catalogs import Product
+    from chipmill.catalogs.findings import Findings
+    from chipmill.catalogs.queries import Whereabouts
+    from chipmill.chips.plan.layers import Source
+    from chipmill.chips.plan.planning import Plan
+    from chipmill.chips.run import Options
+    from chipmill.model.recipe import Recipe
+    from chipmill.model.samples import Samples
+    from chipmill.samples.areas import Area
+
+log = logging.getLogger(__name__)
+
+_OF_TABLES = {"x", "y", "crs", "tile_column", "sheet", "date_column", "date_format"}
+# Until a scene is opened, its pixels are taken to be no larger than this many metres.
+_LARGEST_PIXEL = 60
+
+
+class Job:
+    """Making it only reads the settings, so that workers can start before the heavy imports."""
+
+    def __init__(self, points: Any, path: Any, settings: Mapping[str, Any]) -> None:
+        if isinstance(points, str | os.PathLike):
+            points, settings = None, {**settings, "points": points}
+        paths, self._items = _apart(settings.get("scenes"))
+        loaded = load_config(path, {**settings, "scenes": paths})
+        config, problems = loaded.config, loaded.problems
+        table = config.points if points is None else points
+        if table is None and config.area is None:
+            problems += ("Say which table of points to read, with --points, or give an --area.",)
+        elif points is not None and config.area is not None:
+            problems += ("--area stands in for --points: give one of them.",)
+        if config.out is None:
+            problems += ("Say where to write the store, with -o OUT.zarr.",)
+        elif "://" in str(settings.get("out")):
+            problems += ("A store is memory-mapped, so the output must be a path, not a URL.",)
+        if loaded.empty and problems:
+            problems = (loaded.empty, *problems)
+        elif loaded.empty:
+            log.warning("%s", loaded.empty)
+        self.config, self._table, self.problems = config, table, problems
+        self._findings: Findings | None = None
+
+    @property
+    def options(self) -> Options:
+        from chipmill.chips.run import Options
+
+        config = self.config
+        return Options(
+            out=Path(config.out or ""),
+            cache=config.cache and config.cache.resolve(),
+            decoder=config.decoder,
+            overwrite=config.overwrite,
+            skip_unreadable=config.skip_unreadable,
+            part=config.part,
+            findings=self._findings.to_bytes() if self._findings else b"",
+            refresh=config.refresh,
+        )
+
+    def plan(self, runtime: Runtime | None) -> Plan:
+        """Go as far as each fault allows, so that all are reported together."""
+        from chipmill.chips.plan import offers
+        from chipmill.chips.plan.layers import name_problems
+        from chipmill.chips.plan.planning import make_plan
+
+        config, problems = self.config, list(self.problems)
+        points, area = self._samples(runtime, problems)
+        where = cache(lambda: self._whereabouts(points, area))
+        # A search is slow, so it waits until all else is in order.
+        searchable = where if points and points.has_positions and not problems else None
+        access, products = self._access(), None
+        with _collected(problems):
+            products = self._products(searchable, access)
+        problems += name_problems(list(config.layers), points)
+        sources = self._sources(searchable, access, problems)
+        if points is not None and products is not None and points.has_positions:
+            problems += config.idle_settings(has_scenes=bool(products) or points.tile is not None)
+            with _collected(problems):
+                index = offers.free_points(points)
+                found = offers.open_offers(
+                    points, index, products, config.bands, self._recipe, where, access
+                )
+                if found.recipe.layer.bands or len(sources) == len(config.layers):
+                    plan = make_plan(
+                        *(points, index, found, sources, area),
+                        skip_unreadable=config.skip_unreadable,
+                        allow_mixed_pixel_sizes=config.allow_mixed_pixel_sizes,
+                    )
+                    if not problems:
+                        return plan
+                    problems += [fault for scene in plan.scenes for fault in scene.unreadable]
+        raise InputError(*problems)
+
+    def _samples(
+        self, runtime: Runtime | None, problems: list[str]
+    ) -> tuple[Samples | None, Area | None]:
+        from chipmill.samples.points import read_points
+
+        config, gpu = self.config, False
+        with _collected(problems):
+            if runtime is not None and not config.cluster.scheduler and not config.cluster.jobqueue:
+                gpu = runtime.backend == "cuda"
+        with _collected(problems):
+            if config.area is not None:
+                from chipmill.samples.areas import Area
+
+                area = Area.read(config.area, config.sheet, config.crs)
+                return area.probes(), area
+            if self._table is not None:
+                points = read_points(self._table, gpu=gpu, **config.model_dump(include=_OF_TABLES))
+                problems += points.problems
+                return points, None
+        return None, None
+
+    def _whereabouts(self, points: Samples | None, area: Area | None) -> Whereabouts:
+        import numpy as np
+        import shapely
+
+        from chipmill.catalogs.queries import Whereabouts
+        from chipmill.model.projection import WGS84, projected, units
+
+        if points is None or points.crs is None:
+            raise InputError("A search needs to know where the samples are. Give --crs.")
+        config, used = self.config, ~np.isnan(points.x)
+        reach = config.size * (config.resolution or _LARGEST_PIXEL)
+        if area:
+            gap = 1.5 * max(np.ptp(points.x), np.ptp(points.y)) / len(points.x) ** 0.5
+            used = shapely.intersects_xy(
+                area.shape.simplify(gap / 8).buffer(gap), points.x, points.y
+            )
+            reach += gap * units(points.crs)[1]
+        if points.days is not None:
+            used &= ~np.isnat(points.days)
+        lon, lat = projected(points.crs, WGS84, points.x[used], points.y[used])
+        if not (known := np.isfinite(lon + lat)).any():
+            raise InputError(f"{points.source}: no row has both a place on the globe and a date.")
+        days = None if points.days is None else points.days[used][known]
+        lon = (lon[known] + 180) % 360 - 180
+        return Whereabouts(lon=lon, lat=lat[known], days=days, steps=config.steps, reach=reach)
+
+    def _access(self) -> Access:
+        from chipmill.rasters.signing import OwnSigner
+
+        sign = self.config.sign
+        return Access(sign=OwnSigner(sign) if sign else None, connections=self.config.connections)
+
+    def _search(
+        self, api: str, collection: str | None, cloud: float | None, where: Whereabouts
+    ) -> tuple[list[Any], File]:
+        """Return the items, from an earlier attempt if it saved them, and the API's address."""
+        from chipmill.catalogs.findings import Findings
+        from chipmill.catalogs.search import Search
+        from chipmill.store.findings import saved_findings
+
+        config, search = self.config, Search.of(api, collection, cloud)
+        if self._findings is None:
+            saved = (
+                b""
+                if config.refresh
+                else saved_findings(Path(config.out or ""), anew=config.overwrite)
+            )
+            self._findings = Findings(json.loads(saved or b"{}"))
+        return self._findings.of(search, where), search.root
+
+    def _products(
+        self, where: Callable[[], Whereabouts] | None, access: Access
+    ) -> list[Product] | None:
+        from chipmill.catalogs import find_products
+        from chipmill.catalogs.providers import provider_at
+        from chipmill.catalogs.stac import products_of
+
+        def warn(message: str) -> None:
+            log.warning("%s", message)
+
+        config = self.config
+        given = products_of(self._items, File(location=str(Path.cwd() / "items")), warn, alone=True)
+        if config.stac and where is None:
+            return None
+        if config.stac and where:
+            items, root = self._search(
+                config.stac, config.collection, config.max_scene_cloud, where()
+            )
+            shown, provider = File(location=f"{root}/"), provider_at(str(root))
+            given += products_of(items, shown, warn, alone=True, provider=provider)
+        return find_products(config.scenes, given, access) if config.scenes or given else []
+
+    def _recipe(self, bands: tuple[str, ...]) -> Recipe:
+        from chipmill.samples.positions import parse_crs, spell
+
+        recipe = self.config.recipe(bands)
+        if recipe.chip_crs is None:
+            return recipe
+        if not (crs := parse_crs(recipe.chip_crs, "--chip-crs")).is_projected:
+            raise InputError(
+                f"--chip-crs: {crs.name} is in degrees, which make no square metres. Give a "
+                "projected CRS, or leave it out for each sample's UTM zone."
+            )
+        return replace(recipe, chip_crs=spell(crs))
+
+    def _sources(
+        self, where: Callable[[], Whereabouts] | None, access: Access, problems: list[str]
+    ) -> list[Source]:
+        sources = []
+        for name, settings in self.config.layers.items():
+            from chipmill.catalogs.listing import list_source, of_items, reached
+            from chipmill.catalogs.providers import provider_at
+            from chipmill.chips.plan.layers import open_source
+            from chipmill.model.steps import Steps
+            from chipmill.samples.features import SUFFIXES
+
+            shown, own = str(File(location=settings.source)), access
+            try:
+                if not (collection := getattr(settings, "collection", None)):
+                    listed = list_source(settings.source, settings.bands, SUFFIXES)
+                elif where is None:
+                    continue
+                else:
+                    samples = (
+                        where() if settings.timed else replace(where(), days=None, steps=Steps())
+                    )
+                    items, root = self._search(settings.source, collection, None, samples)
+                    own = provider.access(access) if (provider := provider_at(str(root))) else own
+                    found = ((item, File(location=f"{root}/")) for item in items)
+                    listed, shown = of_items(found, settings.bands, shown), f"{root} {collection}"
+                layer = settings.layer(name)
+                sources.append(open_source(layer, shown, reached(listed, own), settings.sheet))
+            except InputError as error:
+                problems += [f"The layer {name}: {problem}" for problem in error.problems]
+        return sources
+
+
+def _apart(scenes: Any) -> tuple[Any, list[Any]]:
+    """Take pystac's items, collections and searches out from among paths, as plain items."""
+    if hasattr(scenes, "items_as_dicts"):
+        return None, list(scenes.items_as_dicts())
+    if hasattr(scenes, "get_items"):
+        return _apart(list(scenes.get_items(recursive=True)))
+    if hasattr(scenes, "get_assets"):
+        item = scenes.to_dict(transform_hrefs=False)
+        for key, asset in scenes.assets.items():
+            item["assets"][key]["href"] = asset.get_absolute_href() or asset.href
+        return None, [item]
+    if isinstance(scenes, Mapping) and scenes.get("type") in ("Feature", "FeatureCollection"):
+        return None, list(scenes.get("features", [scenes]))
+    if isinstance(scenes, str | bytes | Mapping) or not isinstance(scenes, Iterable):
+        return scenes, []
+    found = list(map(_apart, scenes))
+    paths = [path for path, _ in found if path is not None]
+    return paths or None, [item for _, items in found for item in items]
+
+
+@contextmanager
+def _collected(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        problems += error.problems

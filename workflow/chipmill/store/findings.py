@@ -1,0 +1,50 @@
+"""Where the items that a run's searches found are kept: with its work, and then in its store."""
+
+from __future__ import annotations
+
+import gzip
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from chipmill.errors import ChipmillError, WorkError
+from chipmill.store import layout
+from chipmill.store.reading import Store, work_folder
+from chipmill.store.writing import discard, new_folder
+
+_FOLDER, _FILE = "search", "items.json.gz"
+
+
+def packed(findings: bytes) -> bytes:
+    return gzip.compress(findings, 6, mtime=0)
+
+
+def saved_findings(out: Path, *, anew: bool) -> bytes:
+    """Return those of unfinished work, or else, unless it is made `anew`, those of the store."""
+    out = out.expanduser().resolve()
+    if unfinished := _unfinished(work_folder(out)):
+        return unfinished
+    with suppress(ChipmillError, KeyError, OSError, EOFError, zlib.error):
+        return b"" if anew else gzip.decompress(Store(out)._blob(layout.ITEMS))
+    return b""
+
+
+def _unfinished(work: Path) -> bytes:
+    with suppress(OSError, EOFError, zlib.error):
+        return gzip.decompress((work / _FOLDER / _FILE).read_bytes())
+    return b""
+
+
+def keep_findings(work: Path, scratch: Path, findings: bytes, *, replace: bool) -> None:
+    """Of several drivers that searched at once, the first to get here decides."""
+    if (before := _unfinished(work)) == findings:
+        return
+    if replace or not before:
+        discard(work / _FOLDER)
+    with new_folder(work / _FOLDER, scratch) as folder:
+        (folder / _FILE).write_bytes(packed(findings))
+    if _unfinished(work) != findings:
+        raise WorkError(
+            f"{work} holds other items than this search found. Run the same command again to go "
+            "on with those, or pass --refresh to replace them."
+        )
