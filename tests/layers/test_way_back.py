@@ -181,3 +181,28 @@ def test_the_other_commands_take_layers(area, cli, tmp_path):
     with rasterio.open(tmp_path / "tifs/000001_cover.tif") as file:
         np.testing.assert_array_equal(file.read(1), COVER[:16, 10:26])
     assert len(area.show([0]).axes) == 2
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_64_bit_predictions_make_a_map(points, tmp_path, dtype):
+    classes = np.array([2**53 - 1, 3, 0, 2**60 + 1], dtype)
+    points.add_field("some", classes[:2], rows=[0, 1])
+    for name, given, expected in ("a", classes, classes[[0, 1, 3]]), ("b", "some", classes[:2]):
+        pixels, _, nodata = read(chipmill.mosaic(points, given, tmp_path / f"{name}.tif"))
+        assert set(pixels.reshape(-1).tolist()) == {*expected.tolist(), nodata}
+        assert nodata not in expected.tolist()
+
+
+def test_a_gap_in_one_band_is_no_data_on_the_map(cut, tmp_path):
+    bands = np.stack([HEIGHTS, np.where(COVER == 0, -9999, HEIGHTS)])
+    radar = write(tmp_path / "radar.tif", bands, GRID, nodata=-9999)
+    store = cut(area=radar, layer={"radar": radar})
+    pixels, _, _ = read(chipmill.mosaic(store, "radar", tmp_path / "map.tif"))
+    assert np.array_equal(pixels, np.where(bands == -9999, np.nan, bands), equal_nan=True)
+
+
+def test_what_is_masked_is_never_saved_as_a_value(points):
+    points.add_field("score", np.ma.masked_equal([1.0, -1, 2, 3], -1))
+    assert np.array_equal(points["score"][:], [1, np.nan, 2, 3], equal_nan=True)
+    with pytest.raises(chipmill.InputError, match=r"\.filled"):
+        points.add_field("kind", np.ma.masked_equal([1, -1, 2, 3], -1))

@@ -37,6 +37,13 @@ class Entries:
         if hasattr(values, "detach"):  # a PyTorch tensor, which may be on a GPU
             values = values.detach().cpu()
             values = (values.float() if "bfloat" in str(values.dtype) else values).numpy()
+        if np.ma.isMaskedArray(values) and np.ma.is_masked(values):
+            if values.dtype.kind != "f":
+                raise InputError(
+                    f"{what} is a masked array of {values.dtype}, which has no NaN. Choose a value "
+                    "for what is masked with .filled(value), or pass floats."
+                )
+            values = values.filled(np.nan)
         try:
             sliceable = hasattr(values, "shape") and not hasattr(values, "iloc")
             self._values = values if sliceable else np.asarray(values)

@@ -38,6 +38,8 @@ MAX_BANDS = 2048
 _BLOCK_VALUES = 2**21
 # A map of more pixels than this is refused if chips fill less than a hundredth of it.
 _MOST_SPARSE = 2**31
+# rasterio passes the value for no data as a double, which holds whole numbers up to this.
+_MOST_EXACT = 2**53 - 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,6 +56,17 @@ class _Values:
     @property
     def bands(self) -> int:
         return self.shape[0] * self.shape[3]
+
+    def take(self, rows: Ints) -> tuple[Array, Array]:
+        """Return entries in the map's type, and what marks their pixels without data, if any."""
+        found = self.entries.take(rows).reshape(len(rows), *self.shape)
+        marks = [] if np.isnan(self.blank) else [self.blank]
+        gaps = found == self.blank
+        found = found.astype(self.dtype, copy=False)
+        # A 0 in only some channels is a value, but any other mark is a gap in its own channel.
+        if marks and self.blank != 0:
+            found[gaps], marks = self.nodata, [self.nodata]
+        return found, np.array(marks, self.dtype)
 
 
 def mosaic(
@@ -126,6 +139,10 @@ def _values(store: Store, given: Any, like: Field) -> _Values:
         dtype, nodata = np.result_type(entries.dtype, "float32").name, np.nan
     elif np.isnan(blank):
         dtype, nodata = entries.with_blank()
+    if abs(nodata) > _MOST_EXACT:
+        nodata = _MOST_EXACT
+        while any((piece == nodata).any() for piece in entries.pieces()):
+            nodata -= 1
     names = band_titles(store, field) if field else []
     shape = steps, height, width, channels
     return _Values(
@@ -250,15 +267,14 @@ def _draw(layout: _Layout, values: _Values, rows: Ints, window: Window, chips: I
         places = projected(layout.crs, crs, x, y)
         for start in range(0, len(members), values.entries.step):
             some = chips[members[start : start + values.entries.step]]
-            own, found = layout.frames[some], values.entries.take(rows[some])
+            own, (found, marks) = layout.frames[some], values.take(rows[some])
             _lay(
-                found.astype(values.dtype, copy=False).reshape(len(some), *values.shape),
+                found,
                 np.column_stack([own.west, own.north, own.pixel_width, own.pixel_height]),
                 layout.boxes[some] - (window.row, window.col) * 2,
                 np.array([*layout.size, layout.trim]),
                 *places,
-                np.array([] if np.isnan(values.blank) else [values.blank], values.dtype),
-                *(averaged, sums, weights),
+                *(marks, averaged, sums, weights),
             )
     if averaged:
         with np.errstate(invalid="ignore"):
