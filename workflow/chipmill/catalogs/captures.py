@@ -20,10 +20,12 @@ from chipmill.catalogs.dates import time_in, time_in_tags, time_of_folder
 from chipmill.catalogs.headers import band_names
 from chipmill.catalogs.listing import Listed
 from chipmill.errors import InputError, ReadError
+from chipmill.model.arrays import Array
 from chipmill.model.codes import blank_of, roomy_type
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.grid import Grid
 from chipmill.model.layer import Layer
+from chipmill.model.projection import WGS84, projected
 from chipmill.model.scene import File, Raster
 from chipmill.model.sources import Capture, Lattice
 from chipmill.model.steps import SAME_PASS
@@ -50,6 +52,7 @@ class _Tile:
     names: tuple[str, ...]
     acquired: datetime | None
     has_palette: bool
+    has_largest: bool  # a sample of its classes has the value that will mark no data
 
     @property
     def first(self) -> Raster:
@@ -58,10 +61,11 @@ class _Tile:
 
 def open_captures(layer: Layer, listed: Sequence[Listed]) -> tuple[Layer, list[Capture]]:
     """Return the layer as its files settle it, and their captures: one, unless it is timed."""
+    sampled = listed[:: 1 + len(listed) // _READERS]
 
     def opened(each: Listed) -> _Tile | str | None:
         try:
-            return _open(each, layer.bands)
+            return _open(each, layer.bands, sampled=layer.label and each in sampled)
         except InputError as error:
             return f"{each.file}: {error}"
         except ReadError as error:
@@ -86,7 +90,7 @@ def open_captures(layer: Layer, listed: Sequence[Listed]) -> tuple[Layer, list[C
     return layer, [_capture(group, layer) for group in groups]
 
 
-def _open(listed: Listed, bands: Sequence[str]) -> _Tile:
+def _open(listed: Listed, bands: Sequence[str], *, sampled: bool) -> _Tile:
     file, stamp = listed.file, files.stamp(listed.file)
     with files.open_bytes(file) as source, open_header(file) as dataset:
         if not dataset.count:
@@ -132,7 +136,19 @@ def _open(listed: Listed, bands: Sequence[str]) -> _Tile:
             or time_in(path.name)
             or time_of_folder(path.parent),
             has_palette="palette" in kinds,
+            has_largest=sampled and not file.remote and _has_largest(dataset),
         )
+
+
+def _middle(dataset: Any, index: int) -> Any:
+    row, col = max(0, dataset.height // 2 - 128), max(0, dataset.width // 2 - 128)
+    return dataset.read(index, window=((row, row + 256), (col, col + 256)))
+
+
+def _has_largest(dataset: Any) -> bool:
+    """Masks are often saved as 0 and 255."""
+    plain = dataset.nodata is None and dataset.dtypes[0] == "uint8"
+    return plain and bool((_middle(dataset, 1) == 255).any())
 
 
 def _is_alpha(dataset: Any) -> bool:
@@ -141,8 +157,7 @@ def _is_alpha(dataset: Any) -> bool:
         return "alpha" in name.lower() or "mask" in name.lower()
     if dataset.count != 4:
         return True
-    row, col = max(0, dataset.height // 2 - 128), max(0, dataset.width // 2 - 128)
-    sample = dataset.read(4, window=((row, row + 256), (col, col + 256)))
+    sample = _middle(dataset, 4)
     return bool(np.isin(sample, (0, np.iinfo(sample.dtype).max)).mean() > 0.9)
 
 
@@ -189,6 +204,14 @@ def _settled(layer: Layer, tiles: Sequence[_Tile]) -> Layer:
         raise InputError(f"{first.first.file} has a colour table, so it has no {layer.composite}.")
     default = blank_of(dtype.name) if is_class or dtype.kind == "f" else 0
     nodata = max(fitting, key=abs, default=default)
+    if dtype.kind == "f":  # headers in text state a value that the type holds only nearly
+        nodata = float(dtype.type(nodata))
+    if is_class and not fitting and nodata == 255 and any(tile.has_largest for tile in tiles):
+        log.warning(
+            "%s states no value for no data, so %s marks it in the label %s. If that is a class, "
+            "state an unused value: `rio edit-info --nodata %s FILE`.",
+            *(first.first.file, nodata, layer.name, nodata - 1),
+        )
     return replace(
         layer,
         bands=names,
@@ -248,22 +271,48 @@ _Member = tuple[_Tile, tuple[int, ...], int, int]  # with its bands, and its fir
 
 
 def _lined_up(tiles: Sequence[_Tile]) -> Iterator[list[_Member]]:
+    """Group tiles by lattice. Groups are read in turn, so none passes a tile that it overlaps."""
+    import shapely
+
     groups: list[list[_Member]] = []
-    kinds: dict[tuple[Any, ...], list[list[_Member]]] = defaultdict(list)
-    for tile in tiles:
+    kinds: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    boxes = _boxes(tiles)
+    tree = shapely.STRtree(boxes)
+    # For each tile and channel, the group that has it.
+    channels = 1 + max(channel for tile in tiles for channel in tile.channels.values())
+    homes = np.full((len(tiles), channels), -1, np.int32)
+    for number, tile in enumerate(tiles):
+        above = homes[tree.query(boxes[number])]
         alike = defaultdict(list)
         for index, raster in tile.rasters.items():
             alike[raster.dtype, raster.nodata, raster.mask].append(index)
         for indexes in map(tuple, alike.values()):
-            candidates = kinds[tile.crs, indexes, tuple(tile.channels[n] for n in indexes)]
-            for group in candidates:
-                if start := _start_on(group[0][0], tile):
-                    group.append((tile, indexes, *start))
+            own = [tile.channels[n] for n in indexes]
+            candidates, least = kinds[tile.crs, indexes, *own], above[:, own].max(initial=0)
+            for home in candidates:
+                if home >= least and (start := _start_on(groups[home][0][0], tile)):
+                    groups[home].append((tile, indexes, *start))
                     break
             else:
+                candidates.append(home := len(groups))
                 groups.append([(tile, indexes, 0, 0)])
-                candidates.append(groups[-1])
+            homes[number, own] = home
     yield from groups
+
+
+def _boxes(tiles: Sequence[_Tile]) -> Array:
+    """Return a box just inside each tile's edges: in degrees, if their CRSs differ."""
+    import shapely
+
+    mixed, boxes = len({tile.crs for tile in tiles}) > 1, []
+    across, down = np.indices((5, 5)).reshape(2, -1).clip(1e-6, 4 - 1e-6) / 4
+    for tile in tiles:
+        x, y = tile.transform @ (across * tile.first.grid.width, down * tile.first.grid.height)
+        if mixed:
+            x, y = projected(tile.crs, WGS84, x, y)
+        known = np.isfinite(x + y).all()
+        boxes.append([x.min(), y.min(), x.max(), y.max()] if known else [np.nan] * 4)
+    return np.asarray(shapely.box(*np.array(boxes).T))
 
 
 def _start_on(first: _Tile, tile: _Tile) -> tuple[int, int] | None:

@@ -124,11 +124,17 @@ class Warp:
             yield np.array([slot]), self._every_pixel(slot)
 
     def fill(
-        self, block: Block, bands: Sequence[Array], chips: Sequence[Array], held: str | None
+        self,
+        block: Block,
+        bands: Sequence[Array],
+        chips: Sequence[Array],
+        held: str | None,
+        nodata: float = np.nan,
     ) -> Iterator[None]:
         """Write a block's codes into (slot, y, x) chips, where those have no data yet.
 
         With the type that they are `held` in, the bands are `bordered`, and are interpolated.
+        A blend that comes out as `nodata` takes the pixel under its centre instead.
         It yields now and then, so that the caller may hand back the pages that were written.
         """
         window, grid = block.window, self._grid
@@ -141,7 +147,9 @@ class Warp:
                     continue
                 blank = codes.decode(np.zeros(1, target.dtype), held)
                 found = np.full((len(slots), *target.shape[1:]), blank[0])
-                _bilinear(pixels, where, places, blank, blank.dtype.kind != "f", found)
+                _bilinear(
+                    pixels, where, places, blank, blank.dtype.kind != "f", float(nodata), found
+                )
                 _fill_gaps(found.view(target.dtype), blank.view(target.dtype), slots, target)
             yield
 
@@ -239,7 +247,13 @@ def _nearest(block: Array, where: Ints, places: Floats, slots: Ints, chips: Arra
 
 @kernel
 def _bilinear(
-    block: Array, where: Ints, places: Floats, blank: Array, whole: bool, found: Array
+    block: Array,
+    where: Ints,
+    places: Floats,
+    blank: Array,
+    whole: bool,
+    nodata: float,
+    found: Array,
 ) -> None:
     """A pixel has data if the one under its centre has. Only neighbours with data count."""
     top, left, rows, cols = where[0], where[1], where[2], where[3]
@@ -272,6 +286,8 @@ def _bilinear(
                             total += share * value
                             weight += share
                 found[k, i, j] = np.rint(total / weight) if whole else total / weight
+                if found[k, i, j] == nodata:
+                    found[k, i, j] = own
 
 
 @kernel

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from chipmill.chips.cut.task import Receipt, check_unchanged
@@ -55,6 +57,7 @@ def _warp(job: LayerJob, capture: Capture, sink: ChipSink, shelf: Shelf, monitor
                     warp=warp,
                     sink=sink,
                     bilinear=job.layer.resampling == "bilinear",
+                    nodata=job.layer.blank if math.isfinite(lattice.raster.nodata or 0) else np.nan,
                 ).run(monitor)
         check_unchanged((lattice.raster,))
 

@@ -45,6 +45,7 @@ class Resampler:
     warp: Warp
     sink: ChipSink
     bilinear: bool
+    nodata: float = np.nan  # what will mark no data in the store, and so no blend may be
 
     def run(
         self,
@@ -71,7 +72,8 @@ class Resampler:
 
         def fill(item: tuple[Block, list[Array]]) -> None:
             with monitor.stage("warp"):
-                steps = self.warp.fill(*item, chips, raster.held if self.bilinear else None)
+                held = raster.held if self.bilinear else None
+                steps = self.warp.fill(*item, chips, held, self.nodata)
                 for step, _ in enumerate(steps, 1):
                     if step % _STEPS_BETWEEN_RELEASES == 0:
                         self.sink.release()
