@@ -342,3 +342,53 @@ def test_a_damaged_layer_stops_the_run_or_marks_its_rows(cut, tmp_path):
         cut(*scattered(5), layer={"dem": dem})
     store = cut(*scattered(5), layer={"dem": dem}, skip_unreadable=True)
     assert set(store.rows.status) == {"read_error"}
+
+
+def test_the_first_by_name_counts_though_lattices_alternate(cut, tmp_path):
+    (tmp_path / "tiles").mkdir()
+    for value, by in (1, 0), (2, 10.25), (3, 15):
+        pixels = np.full((20, 20), value, "uint8")
+        write(tmp_path / f"tiles/{value}.tif", pixels, GRID @ Affine.translation(by, 0))
+    store = cut([WEST + 160], [NORTH - 160], label={"c": tmp_path / "tiles"}, size=32)
+    assert store["c"][0][0, :, 0].tolist() == [1] * 20 + [2] * 10 + [3] * 2
+
+
+def test_a_blend_never_becomes_no_data(cut, tmp_path):
+    pixels = np.tile(np.array([-1, 1], "int16"), (40, 20))
+    coast = write(tmp_path / "coast.tif", pixels, GRID @ Affine.translation(0.4, 0), nodata=0)
+    store = cut([WEST + 200], [NORTH - 200], layer={"h": coast}, resolution=10)
+    assert np.array_equal(store["h"][0][..., 0], pixels[12:28, 12:28])
+
+
+def test_no_data_is_the_value_that_the_pixels_hold(cut, tmp_path):
+    path, pixels = tmp_path / "dem.img", np.full((1, 20, 20), -3.4e38, "float32")
+    pixels[:, :10] = 5
+    with rasterio.open(path, "w", "HFA", 20, 20, 1, "EPSG:32630", GRID, "float32", -3.4e38) as file:
+        file.write(pixels)
+    store = cut([WEST + 100], [NORTH - 100], layer={"dem": path})
+    assert float(store["dem"][0].min()) == store.fields["dem"].nodata
+
+
+def test_a_mask_of_0_and_255_is_warned_of(cut, tmp_path, caplog):
+    pixels = np.eye(20, dtype="uint8") * 255
+    for name, nodata in ("stated", 254), ("plain", None):
+        mask = write(tmp_path / f"{name}.tif", pixels, GRID, nodata=nodata)
+        store = cut([WEST + 100], [NORTH - 100], label={"m": mask}, size=20)
+        assert np.array_equal(store["m"][0][..., 0], pixels)
+        assert ("255 marks it in the label m" in caplog.text) == (nodata is None)
+
+
+def test_a_geopackage_may_hold_a_raster(cut, tmp_path):
+    pixels = np.arange(1, 401, dtype="float32").reshape(20, 20)
+    path = tmp_path / "dem.gpkg"
+    rasterio.shutil.copy(write(tmp_path / "dem.tif", pixels, GRID), path, driver="GPKG")
+    assert np.array_equal(cut(area=path, layer={"dem": path}, size=20)["dem"][0][..., 0], pixels)
+
+
+def test_a_raster_from_0_to_360_gives_frames_in_the_west(cut, tmp_path):
+    pixels = np.tile(np.arange(360, dtype="int16"), (20, 1))
+    world = write(tmp_path / "world.tif", pixels, Affine(1, 0, 0, 0, -1, 10), crs="EPSG:4326")
+    west = write(tmp_path / "w.tif", pixels[:4, :4], Affine(1, 0, -22, 0, -1, 2), crs="EPSG:4326")
+    for where in {"x": [-20], "y": [0], "crs": 4326}, {"area": west}:
+        store = cut(label={"lon": world}, size=4, **where)
+        assert store["lon"][:][:, 0, :, 0].tolist() == [[338, 339, 340, 341]]

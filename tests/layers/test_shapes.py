@@ -216,3 +216,50 @@ def test_bad_areas_are_refused_quickly(cli, tmp_path):
             *flags,
         )
         assert (done.code, fault in done.err) == (2, True), done.err
+
+
+def test_labels_and_areas_take_the_polygons_of_a_geopackage(cut, tmp_path):
+    path = tmp_path / "survey.gpkg"
+    fields = gpd.GeoDataFrame(
+        geometry=[shapely.box(WEST, NORTH - 160, WEST + 160, NORTH)], crs=32630
+    )
+    fields.to_file(path, layer="fields")
+    fields.centroid.to_file(path, layer="visits")
+    assert cut(area=path, label={"f": path}, resolution=10)["f"][:].sum() == 256
+    fields.to_file(path, layer="woods")
+    with pytest.raises(chipmill.InputError, match=r"fields, woods\. Name one.*`sheet:`"):
+        cut([WEST], [NORTH], label={"f": path}, resolution=10)
+
+
+def test_a_folder_of_labels_may_hold_empty_files(cut, tmp_path):
+    (folder := tmp_path / "labels").mkdir()
+    (folder / "a.geojson").write_text('{"type": "FeatureCollection", "features": []}')
+    save(folder / "b.geojson", [shapely.box(WEST, NORTH, WEST + 50, NORTH + 20)], n=[7])
+    store = cut([WEST], [NORTH], label={"n": f"{folder}:n"}, resolution=10)
+    assert store["n"][:].sum() == 70
+    with pytest.raises(chipmill.InputError, match="holds no shapes"):
+        cut([WEST], [NORTH], label={"n": folder / "a.geojson"}, resolution=10)
+
+
+@pytest.mark.parametrize(("east", "warned"), [(-179.9, True), (180.1, False)])
+def test_an_edge_the_long_way_round_is_warned_of(cut, tmp_path, caplog, east, warned):
+    save(path := tmp_path / "f.gpkg", [shapely.box(179.9, -17, east, -16)], crs=4326)
+    cut([179.9], [-16.5], crs=4326, label={"f": path}, resolution=100)
+    assert ("half way round the globe" in caplog.text) == warned
+
+
+def test_an_area_across_the_antimeridian_stays_there_on_a_lattice_in_degrees(cut, tmp_path):
+    pixels, grid = np.ones((20, 3600), "uint8"), Affine(0.1, 0, -180, 0, -0.1, -16)
+    world = write(tmp_path / "world.tif", pixels, grid, crs="EPSG:4326")
+    middle = gpd.GeoSeries([shapely.Point(180, -17)], crs=4326).to_crs(32760)[0]
+    save(path := tmp_path / "a.gpkg", [middle.buffer(15_000)], crs=32760)
+    store = cut(area=path, label={"w": world}, size=4)
+    assert store["west"][:] == pytest.approx([-180, 179.6])
+
+
+@pytest.mark.parametrize(("crs", "cap"), [(3031, 32761), (3413, 32661)])
+def test_an_area_round_a_pole_is_covered_in_the_polar_cap(cut, tmp_path, crs, cap):
+    frame = save(path := tmp_path / "a.gpkg", [shapely.box(-3e4, -2e4, 4e4, 3e4)], crs=crs)
+    store = cut(area=path, label={"a": path}, resolution=1000)
+    assert set(store["epsg"][:]) == {cap}
+    assert store["a"][:].sum() == pytest.approx(frame.to_crs(cap).area[0] / 1e6, rel=0.02)

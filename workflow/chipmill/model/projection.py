@@ -59,6 +59,12 @@ def units(crs: str) -> tuple[bool, float]:
     return False, factor
 
 
+def full_turn(crs: str) -> float:
+    """Return how many of a CRS's units go round the globe, or 0 if they are not angles."""
+    angular, metres = units(crs)
+    return 360 * METRES_A_DEGREE / metres if angular else 0
+
+
 def utm_codes(lon: Floats, lat: Floats) -> Ints:
     """Return the EPSG code of each position's UTM zone: plain strips of 6°, or a polar cap."""
     zones = (np.floor((lon + 180) / 6) % 60).astype(np.int32) + 1

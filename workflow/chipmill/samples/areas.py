@@ -15,13 +15,13 @@ from chipmill.errors import InputError
 from chipmill.model.arrays import Ints
 from chipmill.model.frames import Frames
 from chipmill.model.grid import Grid
-from chipmill.model.projection import WGS84, projected, units
+from chipmill.model.projection import WGS84, full_turn, projected, units
 from chipmill.model.samples import Samples
 from chipmill.model.scene import File
 from chipmill.model.schema import MAX_ROWS
 from chipmill.rasters.gdal import open_header
 from chipmill.rasters.headers import crs_name, require_place
-from chipmill.samples.features import NAMED_SUFFIXES, read_shapes
+from chipmill.samples.features import holds_shapes, read_shapes
 
 # An edge is straight in its own CRS. In pieces of this length it is so in any, to a centimetre.
 _PIECE_METRES = 500
@@ -38,7 +38,7 @@ class Area:
     @classmethod
     def read(cls, path: Path, sheet: str | None, crs: str | None) -> Area:
         """Take a vector file's polygons together, or the ground that a raster spans."""
-        if path.suffix.lower() not in NAMED_SUFFIXES and path.is_file():
+        if path.is_file() and not holds_shapes(path):
             with open_header(File(location=str(path.absolute()), any_kind=True)) as dataset:
                 try:
                     require_place(dataset)
@@ -63,22 +63,24 @@ class Area:
         return self._samples(x.reshape(-1), y.reshape(-1), self.crs)
 
     def by_zone(self) -> Iterator[tuple[str, Any]]:
-        """Yield the part of the area in each UTM zone, in that zone's CRS."""
-        if not (angular := units(self.crs)[0]):
-            lon, _ = projected(self.crs, WGS84, *shapely.get_coordinates(self.shape).T)
-        crossing = not angular and np.ptp(lon) > 180
-        whole = moved(self.shape, self.crs, WGS84, about=180 if crossing else None)
+        """Yield the part of the area in each UTM zone or polar cap, in that zone's CRS."""
+        whole = moved(self.shape, self.crs, WGS84)
+        if whole.is_empty:
+            return
         west, _, east, _ = whole.bounds
-        for strip in range(int(west // 6), int(east // 6) + 1):
-            for base, south, north in ((32600, 0, 90), (32700, -90, 0)):
-                part = _polygons(whole & shapely.box(6 * strip, south, 6 * strip + 6, north))
-                if not part.is_empty:
-                    crs = f"EPSG:{base + (strip + 30) % 60 + 1}"
-                    alone = part.area > whole.area * (1 - 1e-9)
-                    yield (
-                        crs,
-                        moved(self.shape, self.crs, crs) if alone else moved(part, WGS84, crs),
-                    )
+        zones = [
+            (base + (strip + 30) % 60 + 1, shapely.box(6 * strip, south, 6 * strip + 6, north))
+            for strip in range(int(west // 6), int(east // 6) + 1)
+            for base, south, north in ((32600, 0, 84), (32700, -80, 0))
+        ]
+        zones += [
+            (32661, shapely.box(west, 84, east, 90)),
+            (32761, shapely.box(west, -90, east, -80)),
+        ]
+        for code, zone in zones:
+            if not (part := _polygons(whole & zone)).is_empty:
+                crs, alone = f"EPSG:{code}", part.area > whole.area * (1 - 1e-9)
+                yield crs, moved(self.shape, self.crs, crs) if alone else moved(part, WGS84, crs)
 
     def by_lattice(self, grids: Sequence[tuple[str, Grid]]) -> Iterator[tuple[str, Grid, Any]]:
         """Share the area among the lattices of some rasters, the one with most of it first.
@@ -90,7 +92,9 @@ class Area:
             same = (each for each in lattices if each[0] == crs and each[1].shares_lattice(grid))
             if (found := next(same, None)) is None:
                 lattices.append(found := (crs, grid, []))
-            found[2].append(shapely.box(grid.west, grid.south, grid.east, grid.north))
+            # Either's longitudes may run from 0 to 360.
+            for by in {0, -full_turn(crs), full_turn(crs)}:
+                found[2].append(shapely.box(grid.west + by, grid.south, grid.east + by, grid.north))
         offers = []
         for crs, grid, boxes in lattices:
             own = _polygons(moved(self.shape, self.crs, crs) & shapely.union_all(boxes))
@@ -147,10 +151,10 @@ class Area:
         )
 
 
-def moved(shape: Any, source: str, target: str, about: float | None = None) -> Any:
+def moved(shape: Any, source: str, target: str) -> Any:
     """Project a shape, or give an empty one if it has no place there.
 
-    Longitudes are written within half a turn of `about`.
+    In longitudes, it is cut in two at the antimeridian.
     """
     if source == target:
         return shape
@@ -158,8 +162,22 @@ def moved(shape: Any, source: str, target: str, about: float | None = None) -> A
     x, y = projected(source, target, *shapely.get_coordinates(shape).T)
     if not np.isfinite(x + y).all():
         return shapely.Polygon()
-    x = x if about is None else (x - about + 180) % 360 + about - 180
-    return _polygons(shapely.make_valid(shapely.set_coordinates(shape, np.column_stack([x, y]))))
+    shape = shapely.set_coordinates(shape, np.column_stack([x, y]))
+    if (turn := full_turn(target)) and len(x) and np.ptp(x) > turn / 2:
+        rings = [[_inside(r, turn) for r in shapely.get_rings(p)] for p in shapely.get_parts(shape)]
+        shape = shapely.union_all([outer - shapely.union_all(holes) for outer, *holes in rings])
+    return _polygons(shapely.make_valid(shape))
+
+
+def _inside(ring: Any, turn: float) -> Any:
+    """Return what a ring of longitudes holds, though it cross the antimeridian or round a pole."""
+    x, y = shapely.get_coordinates(ring).T
+    x = x - turn * np.cumsum(np.rint(np.diff(x, prepend=x[0]) / turn))
+    if abs(x[-1] - x[0]) > turn / 2:
+        x, y = np.append(x, x[[-1, 0]]), np.append(y, [np.copysign(turn / 4, y.mean())] * 2)
+    world = shapely.box(-turn / 2, -turn, turn / 2, turn)
+    copies = [shapely.Polygon(np.column_stack([x + by, y])) for by in (0, -turn, turn)]
+    return shapely.union_all([_polygons(_polygons(shapely.make_valid(c)) & world) for c in copies])
 
 
 def _polygons(shape: Any) -> Any:

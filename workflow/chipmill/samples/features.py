@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +12,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import shapely
 
-from chipmill.errors import InputError
-from chipmill.model.arrays import Array
+from chipmill.errors import InputError, ReadError
+from chipmill.model.arrays import Array, Ints
 from chipmill.model.codes import blank_of
-from chipmill.model.projection import projected, units
+from chipmill.model.projection import WGS84, full_turn, projected, units
+from chipmill.model.scene import File
 from chipmill.model.sources import Features
 from chipmill.progress import counted
+from chipmill.rasters.gdal import open_header
 from chipmill.samples import positions
 from chipmill.samples.columns import named_column
 from chipmill.samples.shapes import repaired
 from chipmill.samples.tables import Table, read_table
 from chipmill.samples.tables.cells import is_empty, is_text, matches, plain
+from chipmill.samples.tables.vector import layer_kinds
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +37,35 @@ NAMED_SUFFIXES = (*SUFFIXES, ".json", ".csv", ".tsv", ".zip", ".gz", ".kml")
 _NUMBER = r"^\s*([+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][+-]?\d+)?)?\s*$"
 
 
+def holds_shapes(path: Path) -> bool:
+    """Tell a vector file from a raster, by its name. A GeoPackage may be either."""
+    if path.suffix.lower() == ".gpkg" and not layer_kinds(path):
+        with suppress(ReadError), open_header(File(location=str(path.absolute()), any_kind=True)):
+            return False
+    return path.suffix.lower() in NAMED_SUFFIXES
+
+
+def _layer_of_shapes(path: Path) -> str | None:
+    """Of a GeoPackage's layers, samples are rather points, but labels and areas are polygons."""
+    kinds = layer_kinds(path) if path.suffix.lower() == ".gpkg" else {}
+    if len(kinds) < 2:
+        return None
+    names = [name for name, kind in kinds.items() if "Point" not in kind and "Line" not in kind]
+    if len(names) != 1:
+        raise InputError(
+            f"{path} has the layers {', '.join(names or kinds)}. Name one: for a label with "
+            "`sheet:` under it in a config, and for an area with --sheet."
+        )
+    log.info("%s: reading the layer %s", path, names[0])
+    return names[0]
+
+
 def read_shapes(path: Path, sheet: str | None, crs: str | None = None) -> tuple[Table, Array, str]:
     """Return a file's table, its shapes and their CRS, which is `crs` if it states none."""
-    table = positions.with_cell_geometry(read_table(path, sheet=sheet), named=False)
+    table = read_table(path, sheet=sheet or _layer_of_shapes(path))
+    if not len(table):
+        return table, np.empty(0, object), WGS84
+    table = positions.with_cell_geometry(table, named=False)
     if not (geometry := table.geometry):
         raise InputError(
             f"{path} holds no shapes. Give GeoPackage, GeoJSON, Shapefile or the like."
@@ -57,7 +87,24 @@ def read_shapes(path: Path, sheet: str | None, crs: str | None = None) -> tuple[
             f"{path} states no CRS that fits its coordinates. Save it again with one, or keep "
             "its .prj file beside it."
         )
+    if (turn := full_turn(known)) and len(rows := _leaping(shapes, turn)):
+        log.warning(
+            "%s: an edge runs more than half way round the globe. If it should cross the "
+            "antimeridian instead, split the shape there, or write its longitudes past 180.",
+            table.where(rows),
+        )
     return table, shapes, known
+
+
+def _leaping(shapes: Array, turn: float) -> Ints:
+    """Find the shapes with an edge of more than half a turn, but less than a whole one."""
+    west, _, east, _ = shapely.bounds(shapes).T
+    wide = np.flatnonzero(east - west > turn / 2)
+    parts, whose = shapely.get_parts(shapes[wide], return_index=True)
+    outlines = np.where(shapely.get_type_id(parts) == 3, shapely.get_exterior_ring(parts), parts)
+    corners, which = shapely.get_coordinates(outlines, return_index=True)
+    steps = np.abs(np.diff(corners[:, 0])) * (np.diff(which) == 0)
+    return np.unique(wide[whose[which[1:][(steps > turn / 2) & (steps < turn)]]])
 
 
 def read_features(
@@ -67,12 +114,16 @@ def read_features(
     shapes, cells, target = [], [], ""
     for path in paths:
         table, found, crs = read_shapes(path, sheet)
+        if not len(found):  # as a tile without buildings is
+            continue
         if crs != (target := target or crs):
             found = _moved(found, crs, target)
         kept = ~shapely.is_missing(found)
         shapes.append(found[kept])
         if column is not None:
             cells.append(_cells(table, column).filter(kept))
+    if not shapes:
+        raise InputError(f"{paths[0]} holds no shapes.")
     joined = np.concatenate(shapes)
     if column is None:
         return Features(crs=target, shapes=joined, values=np.ones(len(joined), np.uint8)), None

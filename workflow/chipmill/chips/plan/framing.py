@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from chipmill.model.arrays import Ints
 from chipmill.model.frames import Frames
 from chipmill.model.grid import Grid
 from chipmill.model.picks import grouped
-from chipmill.model.projection import WGS84, projected, units, utm_codes
+from chipmill.model.projection import WGS84, full_turn, projected, units, utm_codes
 from chipmill.model.recipe import Recipe
 from chipmill.model.samples import Samples
 
@@ -61,6 +62,7 @@ def on_rasters(
 ) -> tuple[Frames, list[Ground]]:
     """Lay each frame on the first of some grids that holds its sample. List those that did."""
     frames, used = Frames.blank(int(samples.seq.max()) + 1), []
+    grounds = [each for ground in grounds for each in turned(*ground)]
     located = index.locate(grounds)
     for crs, grid in dict.fromkeys(grounds):
         if found := located.get((crs, grid)):
@@ -69,6 +71,13 @@ def on_rasters(
             frames.lay(samples.seq[found.points[free]], crs, grid, *origins)
             used += [(crs, grid)] * bool(free.any())
     return frames, used
+
+
+def turned(crs: str, grid: Grid) -> list[Ground]:
+    """A raster's longitudes may run past 180. Return it, and its copy a turn away if they do."""
+    turn = full_turn(crs)
+    shifts = 0, -turn * (grid.east > turn / 2), turn * (grid.west < -turn / 2)
+    return [(crs, replace(grid, west=grid.west + by)) for by in dict.fromkeys(shifts)]
 
 
 def over_area(

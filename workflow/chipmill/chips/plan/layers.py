@@ -14,7 +14,7 @@ import numpy as np
 from chipmill.catalogs.captures import open_captures
 from chipmill.catalogs.listing import Listed
 from chipmill.chips.jobs import LayerJob, capture_key, shapes_key
-from chipmill.chips.plan.framing import Ground, Placed, around
+from chipmill.chips.plan.framing import Ground, Placed, around, turned
 from chipmill.chips.plan.locate import PointIndex, project
 from chipmill.errors import InputError
 from chipmill.model.arrays import Bools, Ints
@@ -23,7 +23,7 @@ from chipmill.model.fingerprint import fingerprint
 from chipmill.model.frames import Frames
 from chipmill.model.grid import Grid
 from chipmill.model.layer import FOOTPRINT, OBSERVATIONS, TENSORS, Layer
-from chipmill.model.projection import METRES_A_DEGREE, units
+from chipmill.model.projection import units
 from chipmill.model.recipe import Recipe
 from chipmill.model.samples import Samples
 from chipmill.model.scene import Raster
@@ -60,10 +60,10 @@ class Source:
 
 
 def open_source(layer: Layer, name: str, listed: Sequence[Listed], sheet: str | None) -> Source:
-    from chipmill.samples.features import NAMED_SUFFIXES, read_features
+    from chipmill.samples.features import holds_shapes, read_features
 
     first, files = listed[0].file, tuple(str(each.file) for each in listed)
-    if first.remote or not first.location.lower().endswith(NAMED_SUFFIXES):
+    if first.remote or not holds_shapes(Path(first.location)):
         if layer.column or sheet:
             raise InputError(f"{name} is a raster, which has no column or sheet. Leave that out.")
         layer, captures = open_captures(layer, listed)
@@ -143,7 +143,7 @@ def plan_layer(
     under = np.zeros(len(samples.seq), bool)
     plan = LayerPlan(source=source, under=under)
     if source.captures:
-        wider = {ground: _turned(ground[0], around(*ground, reach)) for ground in source.grounds}
+        wider = {ground: turned(ground[0], around(*ground, reach)) for ground in source.grounds}
         located = index.locate([each for grounds in wider.values() for each in grounds])
 
         def near(ground: Ground) -> Ints:
@@ -166,16 +166,6 @@ def plan_layer(
     return plan
 
 
-def _turned(crs: str, grid: Grid) -> list[Ground]:
-    """A raster's longitudes may run past 180."""
-    angular, metres = units(crs)
-    turn = 360 * METRES_A_DEGREE / metres
-    shifts = (
-        (0, -turn * (grid.east > turn / 2), turn * (grid.west < -turn / 2)) if angular else (0,)
-    )
-    return [(crs, replace(grid, west=grid.west + by)) for by in dict.fromkeys(shifts)]
-
-
 def _near_features(
     features: Features, samples: Samples, crs: str, points: Ints, reach: float
 ) -> Bools:
@@ -193,10 +183,10 @@ def _near_features(
     x, y = samples.x[points], samples.y[points]
     project(crs, features.crs, x, y)
     tree = shapely.STRtree(features.shapes)
-    for _, turned in _turned(features.crs, wider):
-        inside = np.flatnonzero(turned.contains(x, y))
+    for _, copy in turned(features.crs, wider):
+        inside = np.flatnonzero(copy.contains(x, y))
         for some in np.array_split(inside, 1 + len(inside) // 2**17):
-            own_x, own_y = x[some] + wider.west - turned.west, y[some]
+            own_x, own_y = x[some] + wider.west - copy.west, y[some]
             boxes = shapely.box(own_x - across, own_y - down, own_x + across, own_y + down)
             found[some[tree.query(boxes)[0]]] = True
     return found

@@ -47,6 +47,16 @@ def read_vector(path: Path, source: str, layer: str | None) -> Table:
     return with_geometry(table, meta["geometry_name"] or "wkb_geometry", crs if known else None)
 
 
+def layer_kinds(path: Path) -> dict[str, str]:
+    """Return the type of geometry in each layer that has one, or nothing if GDAL finds none."""
+    pyogrio = require("pyogrio", "vector")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return {str(name): str(kind) for name, kind in pyogrio.list_layers(path) if kind}
+    except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError, UnicodeError):
+        return {}
+
+
 def _check_shapefile(path: Path, source: str) -> None:
     """Compare each part with its stated size: GDAL reads a short one as fewer points."""
     for suffix in (".shp", ".shx", ".dbf"):
