@@ -392,3 +392,13 @@ def test_a_raster_from_0_to_360_gives_frames_in_the_west(cut, tmp_path):
     for where in {"x": [-20], "y": [0], "crs": 4326}, {"area": west}:
         store = cut(label={"lon": world}, size=4, **where)
         assert store["lon"][:][:, 0, :, 0].tolist() == [[338, 339, 340, 341]]
+
+
+def test_only_the_tiles_under_an_area_must_agree_in_pixel_size(cut, tmp_path):
+    (folder := tmp_path / "tiles").mkdir()
+    pixels = np.ones((16, 16), "uint8")
+    near = write(folder / "near.tif", pixels, GRID)
+    write(folder / "far.tif", pixels, GRID @ Affine.translation(100, 0) @ Affine.scale(2))
+    assert cut(area=near, layer={"a": folder})["a"][:].sum() == 256
+    with pytest.raises(chipmill.InputError, match=r"far\.tif has 20 × 20 and .*near\.tif has 10"):
+        cut([WEST + 50, WEST + 1050], [NORTH - 50] * 2, layer={"a": folder})

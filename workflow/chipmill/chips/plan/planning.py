@@ -18,6 +18,7 @@ from chipmill.errors import InputError
 from chipmill.model.arrays import Bools, Ints
 from chipmill.model.codes import held_type
 from chipmill.model.frames import Frames
+from chipmill.model.grid import Grid
 from chipmill.model.projection import WGS84
 from chipmill.model.recipe import Recipe
 from chipmill.model.samples import Samples
@@ -92,7 +93,7 @@ def make_plan(
                 allow_mixed_pixel_sizes=allow_mixed_pixel_sizes,
             )
         elif not (allow_mixed_pixel_sizes or recipe.resolution):
-            problems += framing.mixed_pixel_sizes([(sources[0].name, g) for _, g in grounds])
+            problems += framing.mixed_pixel_sizes(_pixels_in_use(sources[0], frames))
     except InputError as error:
         problems += error.problems
     layers = []
@@ -126,6 +127,14 @@ def make_plan(
 
 def _reach(frames: Frames | None, grounds: Sequence[Ground], size: int) -> float:
     return framing.reach(grounds, size) if frames is None else framing.reach_of(frames, size)
+
+
+def _pixels_in_use(source: Source, frames: Frames | None) -> list[tuple[str, Grid]]:
+    """Name the files whose pixels are of a size that some frame has."""
+    widths = set(np.unique(frames.pixel_width).tolist()) if frames else set()
+    lattices = (each for capture in source.captures for each in capture.lattices)
+    named = ((str(file.file), it.ground(file)) for it in lattices for file in it.raster.files)
+    return [(name, grid) for name, grid in named if grid.pixel_width in widths]
 
 
 def _led_by_a_raster(sources: Sequence[Source], recipe: Recipe, samples: Samples) -> list[Source]:
