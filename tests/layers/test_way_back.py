@@ -206,3 +206,11 @@ def test_what_is_masked_is_never_saved_as_a_value(points):
     assert np.array_equal(points["score"][:], [1, np.nan, 2, 3], equal_nan=True)
     with pytest.raises(chipmill.InputError, match=r"\.filled"):
         points.add_field("kind", np.ma.masked_equal([1, -1, 2, 3], -1))
+
+
+@pytest.mark.parametrize("name", ["rows.parquet", "rows.gpkg"])
+def test_rows_without_an_entry_are_empty_in_a_table(points, tmp_path, name):
+    points.add_field("kind", np.array([7, 0], "uint8"), rows=[3, 0])
+    chipmill.export(points, path := tmp_path / name)
+    table = gpd.read_file(path) if name.endswith("gpkg") else gpd.read_parquet(path)
+    assert table.set_index("seq")["kind"].dropna().to_dict() == {0: 0, 3: 7}

@@ -91,7 +91,7 @@ def _batches(selection: Selection, *, flat: bool) -> Iterator[pa.Table]:
             for name in theirs.column_names:
                 columns.append((name, _plain(theirs[name].take(rows), flat)))
             for name in fields:
-                columns += _columns(name, store[name].take(rows), flat)
+                columns += _columns(name, store[name].take(rows), flat, store.fields[name].nodata)
                 store[name].release()
             names = [*_distinct([name for name, _ in columns], flat), "geometry"]
             yield pa.table([*(v for _, v in columns), _points(lon[rows], lat[rows])], names)
@@ -103,11 +103,16 @@ def _readable(store: Store, name: str, rows: Ints) -> Array:
     return values if words is None else np.array([words.get(v) for v in values.tolist()], object)
 
 
-def _columns(name: str, values: Array, flat: bool) -> list[tuple[str, pa.Array]]:
+def _columns(
+    name: str, values: Array, flat: bool, nodata: float | None = None
+) -> list[tuple[str, pa.Array]]:
     def array(some: Array) -> pa.Array:
         kinds = {"O": pa.string(), "M": pa.timestamp("s", "UTC")}
         some = some.astype(np.float32) if some.dtype == np.float16 else some
-        return pa.array(some, kinds.get(some.dtype.kind), from_pandas=some.dtype.kind == "M")
+        gaps = None if nodata is None else some == nodata
+        return pa.array(
+            some, kinds.get(some.dtype.kind), mask=gaps, from_pandas=some.dtype.kind == "M"
+        )
 
     length = prod(values.shape[1:])
     if values.ndim == 1:
