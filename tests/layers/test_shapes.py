@@ -263,3 +263,11 @@ def test_an_area_round_a_pole_is_covered_in_the_polar_cap(cut, tmp_path, crs, ca
     store = cut(area=path, label={"a": path}, resolution=1000)
     assert set(store["epsg"][:]) == {cap}
     assert store["a"][:].sum() == pytest.approx(frame.to_crs(cap).area[0] / 1e6, rel=0.02)
+
+
+def test_numbers_saved_as_text_are_classes_with_a_warning(cut, tmp_path, caplog):
+    boxes = [shapely.box(WEST + by, NORTH, WEST + by + 10, NORTH + 10) for by in (0, 10)]
+    save(path := tmp_path / "f.gpkg", boxes, code=["3", "12"])
+    store = cut([WEST], [NORTH], label={"c": f"{path}:code"}, resolution=10)
+    assert store["c"][0][7, 8:10, 0].tolist() == [2, 1]
+    assert "'12' is burned as 1" in caplog.text

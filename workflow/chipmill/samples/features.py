@@ -83,9 +83,9 @@ def read_shapes(path: Path, sheet: str | None, crs: str | None = None) -> tuple[
     if stated and units(stated)[0] and (corners > (400, 100)).any():
         stated = None
     if not (known := stated or (crs and positions.spell(positions.parse_crs(crs, "--crs")))):
+        remedy = "as GeoPackage" if table.separator else "or keep its .prj file beside it"
         raise InputError(
-            f"{path} states no CRS that fits its coordinates. Save it again with one, or keep "
-            "its .prj file beside it."
+            f"{path} states no CRS that fits its coordinates. Save it again with one, {remedy}."
         )
     if (turn := full_turn(known)) and len(rows := _leaping(shapes, turn)):
         log.warning(
@@ -133,6 +133,12 @@ def read_features(
         )
     tables = [pa.table({"cells": each}) for each in cells]
     values, classes = _values(pa.concat_tables(tables, promote_options="permissive")["cells"])
+    if classes and matches(pa.chunked_array([classes]), _NUMBER).all():
+        log.warning(
+            "%s: %s holds numbers as text, so they are classes, and %r is burned as 1. To burn "
+            "the numbers themselves, save the column as numbers.",
+            *(paths[0], column, classes[0]),
+        )
     if empty := int(np.count_nonzero((values != values) | (values == blank_of(values.dtype.name)))):
         log.warning(
             "%s: %s no %s, and %s burned as no data.",
