@@ -21,10 +21,20 @@ log = logging.getLogger(__name__)
 
 _FIRST, _LAST = date(1900, 1, 1), date(2199, 12, 31)
 _NOTHING = ("", "na", "n/a", "nan", "nat", "null", "none", "-", "#n/a")
-_SHORT = re.compile(r"(\d\d?)([-/. ])\s?(\d\d?)\2\s?(\d{4}|\d\d)(?!\d)")
+# A quote, a weekday or a time of day may come first.
+_LEAD = r"'?(?:(?i:mon|tue|wed|thu|fri|sat|sun)[a-z]*[., ]+)?(?:\d\d?:[\d:]+(?i: ?[ap]m)?[, ]+)?"
+_SHORT = re.compile(_LEAD + r"(\d\d?) ?([-/. ])\s?(\d\d?) ?[-/. ]\s?(\d{4}|\d\d)(?!\d)")
+_YEAR = re.compile(r"(?<![\d+:])(?<!:\d\d[.,])(?:19|20|21)\d\d(?!\d)")
+_COMPACT = re.compile(r"((?:19|20)\d{6})(?:\d\d){0,3}(?:\.0)?")
 _SERIAL = re.compile(r"(\d{5})([.,]\d+)?")
-_STAMP = re.compile(r"(\d{10})(\d{3})?(\.\d+)?")
-_EXCEL_DAY_0 = date(1899, 12, 30)
+_STAMP = re.compile(r"(1\d{9}|[3-9]\d{8})(\d{3})?(\.\d+)?")
+_EXCEL_DAY_0 = datetime(1899, 12, 30)
+_SOME_DAY = datetime(2023, 11, 25, tzinfo=UTC)
+# Hours ahead of UTC. Names that several zones share, such as CST and IST, are left out.
+_ZONES = {
+    "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3,
+    "EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7,
+}  # fmt: skip
 
 
 def read_days(table: Table, column: str, written: str | None) -> Array:
@@ -35,6 +45,12 @@ def read_days(table: Table, column: str, written: str | None) -> Array:
         days = cells.to_numpy().astype("datetime64[D]")
         days[(days < np.datetime64(_FIRST)) | (days > np.datetime64(_LAST))] = "NaT"
         return _checked(table, name, days, cells.is_valid().to_numpy(), written)
+    if written:
+        _check_format(written)
+    if pa.types.is_floating(cells.type):
+        # As text, Unix milliseconds would have an exponent.
+        with suppress(pa.ArrowInvalid):
+            cells = pc.if_else(pc.is_finite(cells), cells, None).cast(pa.int64())
     try:
         text = pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null("")
     except pa.ArrowException as error:
@@ -43,8 +59,38 @@ def read_days(table: Table, column: str, written: str | None) -> Array:
     words, places = distinct.to_pylist(), pc.index_in(text, distinct).to_numpy()
     day_first = not written and _is_day_first(table, name, words)
     found = np.array([_day(word, written, day_first) for word in words], "datetime64[D]")
+    _warn_of_swaps(table, name, words)
     given = np.array([word.lower() not in _NOTHING for word in words])
     return _checked(table, name, found[places], given[places], written)
+
+
+def _check_format(written: str) -> None:
+    """`strptime` takes what a format leaves out from 1 January 1900."""
+    with suppress(ValueError, re.error):
+        if datetime.strptime(_SOME_DAY.strftime(written), written).date() == _SOME_DAY.date():
+            return
+    raise InputError(
+        f"--date-format {written} does not give a whole day. Write the day as %d, the month as %m "
+        "or %b, and the year as %Y or %y, once each, as in %d/%m/%Y."
+    )
+
+
+def _warn_of_swaps(table: Table, name: str, words: list[str]) -> None:
+    """A spreadsheet that expects the other order converts just the cells that it can misread."""
+    typed = [word for word in words if re.match(r"\d{4}-\d\d-\d\d", word)]
+    short = [found for word in words if (found := _SHORT.match(word))]
+    turned = [word for word in typed if word[5:7] != word[8:10]]
+    if (
+        turned
+        and short
+        and all(int(word[8:10]) <= 12 for word in typed)
+        and all(max(int(found[1]), int(found[3])) > 12 for found in short)
+    ):
+        log.warning(
+            "%s: in %s, days past the 12th are text (%s) and all others are dates (%s). If a "
+            "spreadsheet converted those, it has swapped their day and month. Check them.",
+            *(table.source, name, short[0].string, turned[0][:10]),
+        )
 
 
 def _checked(table: Table, name: str, days: Array, given: Array, written: str | None) -> Array:
@@ -87,39 +133,68 @@ def _is_day_first(table: Table, name: str, words: list[str]) -> bool:
 def _day(word: str, written: str | None, day_first: bool) -> date | None:
     try:
         moment = _formatted(word, written) if written else _guessed(word, day_first)
-        day = moment and (moment.astimezone(UTC) if moment.tzinfo else moment).date()
+        day = (moment.astimezone(UTC) if moment.tzinfo else moment).date()
     except (ValueError, OverflowError, re.error):
         return None
-    return day if day and _FIRST <= day <= _LAST else None
+    return day if _FIRST <= day <= _LAST else None
 
 
 def _formatted(word: str, written: str) -> datetime:
     """A spreadsheet keeps the cells that it took for dates as such, and may add a time of day."""
-    for text in (word, re.split(r"[ T]\d\d?:", word)[0]):
+    example = _SOME_DAY.strftime(written)
+    if example.isdigit() and word.isdigit() and len(word) == len(example) - 1:
+        word = f"0{word}"  # a number has lost its leading zero
+    for text in (word, re.split(r",?[ T]\d\d?:", word)[0]):
         with suppress(ValueError):
             return datetime.strptime(text, written)
+    if not example.isdigit() and (serial := _SERIAL.fullmatch(word)):
+        return _EXCEL_DAY_0 + timedelta(int(serial[1]))
     if not re.match(r"\d{4}-\d\d-\d\d", word):
         raise ValueError(word)
-    return datetime.fromisoformat(word)
+    return _spelled(word)
 
 
-def _guessed(word: str, day_first: bool) -> datetime | None:
-    from dateutil import parser
-
+def _guessed(word: str, day_first: bool) -> datetime:
     if serial := _SERIAL.fullmatch(word):
-        return datetime.combine(_EXCEL_DAY_0 + timedelta(int(serial[1])), datetime.min.time())
+        return _EXCEL_DAY_0 + timedelta(int(serial[1]))
+    if compact := _COMPACT.fullmatch(word):
+        return datetime.fromisoformat(compact[1])
     if stamp := _STAMP.fullmatch(word):
         return datetime.fromtimestamp(int(stamp[1]), UTC)
     if short := _SHORT.match(word):
         day, month = (short[1], short[3]) if day_first else (short[3], short[1])
         year = datetime.strptime(short[4], "%Y" if len(short[4]) == 4 else "%y").year
         word = f"{date(year, int(month), int(day))}{word[short.end() :]}"
-    word = word.removesuffix(".0") if re.fullmatch(r"\d{8}\.0", word) else word
+    return _spelled(word)
+
+
+def _spelled(word: str) -> datetime:
+    """Raise ValueError unless the text is one whole day, with one reading."""
+    from dateutil import parser
+
+    # dateutil reads UTC+2 as POSIX does, as two hours behind.
+    word = re.sub(r"(?:UTC|GMT) ?(?=[-+]\d)| \([A-Za-z ]+\)$", "", word)
+    years = _YEAR.findall(word)
+    if len(years) > 1 or re.fullmatch(r"\d{4}-?W\d\d", word):
+        raise ValueError(word)
     with suppress(ValueError):
         return datetime.fromisoformat(word)
     # Six digits have too many readings, and a year that comes first is followed by the month.
     if len(word) > 64 or word.isdigit() or re.match(r"\d{4}\D(1[3-9]|[2-9]\d)", word):
-        return None
+        raise ValueError(word)
     # What a cell leaves out is taken from the default, so two of them show whether it is whole.
-    one, other = (parser.parse(word, default=datetime(2000 + n, n, n)) for n in (4, 8))
-    return one if one == other else None
+    one, other = (
+        parser.parse(word, default=datetime(2000 + n, n, n), dayfirst=first, tzinfos=_zone)
+        for n, first in ((4, False), (8, not re.match(r"\D*\d{4}", word)))
+    )
+    if one != other or (years and one.year != int(years[0])):
+        raise ValueError(word)
+    return one
+
+
+def _zone(name: str | None, offset: int | None) -> int | None:
+    if offset is not None or name is None:
+        return offset
+    if name not in _ZONES:
+        raise ValueError(name)
+    return _ZONES[name] * 3600
