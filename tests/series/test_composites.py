@@ -166,6 +166,8 @@ def test_rows_without_a_date_or_a_clear_scene_keep_their_places(series, cli):
     assert store["tensors"][:].any(axis=(1, 2, 3)).tolist() == [True] + [False] * 4
     assert store.rows.acquired.notna().tolist() == [True] + [False] * 4
     assert "cloudy" in cli("inspect", store.path, "--row", 1).out
+    for row, why in (1, "--max-cloud"), (2, "date column"), (4, "range of dates"):
+        assert why in cli("inspect", store.path, "--row", row).out
 
 
 def test_percentiles_are_pooled_and_raw_values_must_agree(series):

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 StorePath = Annotated[Path, typer.Argument(metavar="STORE", show_default=False)]
 
 _SCENES_SHOWN = 20
+_WHY_NONE = {
+    "no_date": "Its cell in the date column is empty, or is not a day.",
+    "cloudy": "Each of its scenes has more cloud in the chip than --max-cloud allows.",
+}
 _WHY = {
     "none": "No scene lies under this row.",
     "tile_column": "The table's tile column names it.",
@@ -181,7 +185,10 @@ def _row_facts(store: "Store", row: int) -> dict[str, Any]:
         value, words = store[name][row].item(), meanings(store, name)
         facts[name] = value if words is None else words.get(value)
     if "choice" in facts:
-        facts["why"] = _WHY[facts["choice"]].format(facts["candidates"])
+        why = _WHY_NONE.get(facts["status"]) or _WHY[facts["choice"]]
+        facts["why"] = why.format(facts["candidates"])
+        if facts["status"] == "uncovered" and store.picks(row) is not None:
+            facts["why"] = "No scene lies under this row within its range of dates."
     if facts.get("scene") is not None:
         scene = scene_record(store.attributes, store["scene"][row])
         shown = (
@@ -225,7 +232,7 @@ def _row_lines(facts: dict[str, Any]) -> list[str]:
     theirs = _pairs(facts.pop("input"))
     steps = [
         f"  {each['layer']} {each['step']}"
-        + (f" (from {each['start']})" if each["start"] else "")
+        + _since(each["start"])
         + f": {', '.join(each['scenes']) or 'empty'}"
         for each in facts.pop("steps", ())
     ]
@@ -234,6 +241,12 @@ def _row_lines(facts: dict[str, Any]) -> list[str]:
         + ["Steps", *steps] * bool(steps)
         + (["Your columns", *(f"  {line}" for line in theirs)] if theirs else [])
     )
+
+
+def _since(start: str | None) -> str:
+    if start is None:
+        return ""
+    return f" (from day {int(start):+})" if start.lstrip("-").isdigit() else f" (from {start})"
 
 
 def _pairs(values: dict[str, Any]) -> list[str]:

@@ -103,8 +103,12 @@ def show(
     for view in chosen:
         if pictures.steps_of(store, view):
             most = min(_MOST_STEPS, max(1, _MOST_DRAWN // len(seqs)))
+            steps = pictures.film_steps(store, view, seqs, most)
             for line, row in zip(lines, seqs.tolist(), strict=True):
-                line += zip(*pictures.film(store, view, row, most), strict=True)
+                days, frames = pictures.film(store, view, row, steps)
+                if line:
+                    days[0] = f"{view.title}\n{days[0]}"
+                line += zip(days, frames, strict=True)
         else:
             for line, picture in zip(lines, pictures.paint(store, view, seqs), strict=True):
                 line.append((view.title, picture))

@@ -142,10 +142,19 @@ def steps_of(store: Store, view: View) -> int:
     return store.fields[view.sources[0][0]].steps
 
 
-def film(store: Store, view: View, row: int, most: int) -> tuple[list[str], list[Array]]:
-    """Return a row's steps, or so many spread over them, with when each starts."""
-    count = steps_of(store, view)
-    steps = np.linspace(0, count - 1, min(most, count)).round().astype(np.int64)
+def film_steps(store: Store, view: View, rows: Ints, most: int) -> Ints:
+    """Return all steps, or if they are too many, a spread of those that the rows have scenes in."""
+    steps = np.arange(steps_of(store, view))
+    if len(steps) > most:
+        tables = (store.picks(row) for row in rows.tolist())
+        picks = (pick for table in tables if table is not None for pick in table.to_pylist())
+        filled = {p["step"] for p in picks if p["used"] and p["layer"] == view.sources[0][0]}
+        steps = np.array(sorted(filled)) if filled else steps
+    return steps[np.linspace(0, len(steps) - 1, min(most, len(steps))).round().astype(np.int64)]
+
+
+def film(store: Store, view: View, row: int, steps: Ints) -> tuple[list[str], list[Array]]:
+    """Return a row at some steps, with when each starts."""
     starts = store["time"][:][steps]
     names = [str(each)[:10] if starts.dtype.kind == "M" else f"{each:+} days" for each in starts]
     return names, paint(store, view, np.full(len(steps), row), steps)

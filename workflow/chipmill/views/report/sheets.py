@@ -80,7 +80,8 @@ def contact_sheets(
 
 
 def _films(store: Store, view: pictures.View, rows: Ints, names: list[str]) -> Sheet:
-    films = [pictures.film(store, view, int(row), _FILM_STEPS) for row in rows]
+    steps = pictures.film_steps(store, view, rows, _FILM_STEPS)
+    films = [pictures.film(store, view, int(row), steps) for row in rows]
     cards = [
         Card(
             seq=int(row),
