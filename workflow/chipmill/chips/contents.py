@@ -47,7 +47,8 @@ def describe(
     if recipe.layer.bands:
         per_row["cloud_fraction"] = _cloud(plan, chosen, readable, routes[0], earlier)
     per_row |= columns.planned_columns(plan, chosen)
-    per_row["acquired"] = _acquired(plan, chosen.picks[readable], routes[0])
+    dated = next((each for each in routes if each.layer.timed), routes[0])
+    per_row["acquired"] = _acquired(plan, chosen.picks[readable], dated)
     per_row["center_lon"], per_row["center_lat"] = chosen.frames.centres(recipe.size, recipe.size)
     about = {"x": samples.x_name, "y": samples.y_name, "crs": samples.crs}
     sources = [each.source for each in plan.layers]

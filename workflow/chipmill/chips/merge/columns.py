@@ -42,7 +42,7 @@ def row_status(plan: Plan, chosen: Chosen, found: Array, unread: Bools) -> Array
 
 
 def _undated(plan: Plan) -> Bools:
-    days, timed = plan.samples.days, plan.recipe.all_layers[0].timed
+    days, timed = plan.samples.days, any(layer.timed for layer in plan.recipe.all_layers)
     return np.isnat(days) if timed and days is not None else np.zeros(len(plan.samples.seq), bool)
 
 
