@@ -6,6 +6,7 @@ from rasterio import Affine
 
 import chipmill
 from chipmill import transforms as T
+from chipmill.views import notebook
 from support.series import NORTH, WEST, random_shots
 from support.warping import write
 
@@ -159,3 +160,92 @@ def test_the_commands_know_time(store, cli, tmp_path):
         assert file.descriptions[3] == "2023-04-01 B04"
         np.testing.assert_array_equal(file.read(4), store["tensors"][3, 1, :, :, 1])
     np.testing.assert_array_equal(np.load(tmp_path / "a.npz")["acquired"], store["acquired"][:])
+
+
+@pytest.fixture(scope="module")
+def radar(tmp_path_factory, client):
+    """As many steps as pixels to a side, behind a layer without time. No data is -9999."""
+    folder, rng = tmp_path_factory.mktemp("radar"), np.random.default_rng(0)
+    grid = Affine(10, 0, WEST, 0, -10, NORTH)
+    for day in 2, 3, 5:
+        pixels = rng.uniform(-20, -10, (3, 8, 8)).astype("float32")
+        pixels[:, :, :3] = -9999
+        write(folder / "s1" / f"2023-03-0{day}.tif", pixels, grid, nodata=-9999)
+    return chipmill.extract(
+        pd.DataFrame({"x": WEST + 40, "y": NORTH - 40, "day": ["2023-03-01", ""]}),
+        None,
+        folder / "s.zarr",
+        crs=32630,
+        size=8,
+        client=client,
+        date_column="day",
+        after="8d",
+        every="1d",
+        layer={
+            "dem": write(folder / "dem.tif", rng.random((8, 8), np.float32), grid),
+            "s1": {"source": folder / "s1", "timed": True},
+        },
+    )
+
+
+def test_a_timed_layer_gives_the_dates_wherever_it_is_listed(radar, cli):
+    assert list(radar.rows.status) == ["ok", "no_date"]
+    assert radar["acquired"][0].astype("M8[D]").astype(str)[:3].tolist() == [
+        "NaT",
+        "2023-03-02",
+        "2023-03-03",
+    ]
+    assert "s1 1 (from day +1): s1 2023-03-02" in cli("inspect", radar.path, "--row", 0).out
+
+
+@pytest.mark.parametrize(
+    ("change", "axis"),
+    [
+        (lambda a: a[..., 0], 1),
+        (lambda a: a[:, :5, :5, 0], 1),
+        (lambda a: a[1:3, :5, :5, 0], 1),
+        (lambda a: a.max(axis=0), 0),
+        (lambda a: a[1, :5, :5], 0),
+        (lambda a: a[1, :, :, 0], 0),
+        (lambda a: a[:, 4, 4], None),
+        (lambda a: a.reshape(8, 64, 3), None),
+    ],
+)
+def test_a_flip_never_reverses_the_dates_of_a_functions_result(radar, change, axis):
+    steps = [T.Apply(change, field="s1"), T.Flip(horizontal=0, vertical=1)]
+    made = change(radar["s1"][0])
+    expected = made if axis is None else np.flip(made, axis)
+    np.testing.assert_array_equal(batch_of(radar, transforms=steps)["s1"][0], expected)
+
+
+def test_an_array_added_at_a_new_size_moves_with_the_others(store):
+    def crop_and_add(sample):
+        small = sample["tensors"][:, :5, :5]
+        return {"nir": small[..., 0], "tensors": small}
+
+    steps = [crop_and_add, T.Flip(horizontal=1, vertical=0)]
+    batch = batch_of(store, fields=["tensors"], transforms=steps)
+    np.testing.assert_array_equal(batch["nir"], store["tensors"][:][:, :, :5, 4::-1, 0])
+
+
+def test_empty_steps_stay_zero_after_a_function_changes_the_bands(store):
+    steps = [T.Apply(lambda a: a[..., [0, 1, 1]], field="tensors"), T.Normalize(0.1, 0.2)]
+    chips, clear = store["tensors"][:][..., [0, 1, 1]], store["observations"][:] > 0
+    batch = batch_of(store, fields=["tensors"], transforms=steps)
+    np.testing.assert_allclose(batch["tensors"], (chips - 0.1) / 0.2 * clear[..., None], atol=1e-6)
+
+
+def test_resize_never_blends_a_mark_of_no_data_into_a_series(radar):
+    resized = batch_of(radar, transforms=T.Resize(11))["s1"][0]
+    assert (resized[0] == -9999).all()
+    assert (resized[:, :, :4] == -9999).all()
+    np.testing.assert_allclose(resized[1, 0, 4], radar["s1"][0, 1, 0, 3], rtol=1e-6)
+    batch = batch_of(radar, fields=["s1"], transforms=[T.Resize(11), T.Normalize(-15, 5)])
+    expected = np.where(resized == -9999, 0, (resized + 15) / 5)
+    np.testing.assert_allclose(batch["s1"][0], expected, atol=1e-6)
+
+
+def test_a_film_that_cannot_show_all_steps_shows_those_with_scenes(radar, monkeypatch):
+    monkeypatch.setattr(notebook, "_MOST_STEPS", 4)
+    titles = [axes.get_title() for axes in radar.show([0]).axes]
+    assert titles[1:] == ["s1\n+1 days", "+2 days", "+4 days"]

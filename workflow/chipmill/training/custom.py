@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -85,32 +85,61 @@ def _replace(batch: Batch, given: set[str], results: dict[str, list[Any]]) -> No
     for name in given:
         batch.images.pop(name, None)
         batch.values.pop(name, None)
+    made: dict[str, Images | None] = {}
+    # An added array may have the size that the function gave to the others, so those come first.
+    for name in sorted(results, key=lambda name: name not in before):
+        if name in before or name not in given:
+            others = [*filter(None, made.values()), *before.values()]
+            made[name] = _as_image(results[name], before.get(name), others)
     for name, values in results.items():
+        if image := made.get(name):
+            batch.images[name] = image
+            continue
         arrays = [np.asarray(value) for value in values]
-        numeric = all(array.dtype.kind in "biuf" for array in arrays)
-        shapes = {array.shape for array in arrays}
-        for lead in _leads(arrays[0], before.get(name), before.values()) if numeric else ():
-            ranks = {len(shape) - lead for shape in shapes}
-            if len({(shape[:lead], shape[lead + 2 :]) for shape in shapes}) > 1 or ranks - {2, 3}:
-                continue
-            sizes = np.array([array.shape[lead : lead + 2] for array in arrays])
-            twin = next((f for f in before.values() if np.array_equal(f.sizes, sizes)), None)
-            if name in before or (twin is not None and name not in given):
-                batch.images[name] = _images(arrays, lead, before.get(name), twin)
-                break
-        else:
-            batch.values[name] = np.stack(arrays) if numeric and len(shapes) == 1 else values
+        even = _are_numbers(arrays) and len({array.shape for array in arrays}) == 1
+        batch.values[name] = np.stack(arrays) if even else values
 
 
-def _leads(array: Array, old: Images | None, others: Collection[Images]) -> tuple[int, ...]:
+def _are_numbers(arrays: list[Array]) -> bool:
+    return all(array.dtype.kind in "biuf" for array in arrays)
+
+
+def _as_image(values: list[Any], old: Images | None, others: list[Images]) -> Images | None:
+    arrays = [np.asarray(value) for value in values]
+    shapes = {array.shape for array in arrays}
+    for lead in _leads(arrays[0].shape, old, others) if _are_numbers(arrays) else ():
+        ranks = {len(shape) - lead for shape in shapes}
+        if len({(shape[:lead], shape[lead + 2 :]) for shape in shapes}) > 1 or ranks - {2, 3}:
+            continue
+        sizes = np.array([array.shape[lead : lead + 2] for array in arrays])
+        twin = next((f for f in others if np.array_equal(f.sizes, sizes)), None)
+        if old or twin:
+            return _images(arrays, lead, old, twin)
+    return None
+
+
+def _leads(shape: tuple[int, ...], old: Images | None, others: list[Images]) -> tuple[int, ...]:
     """Return how many axes may come before y and x, the likelier first. Time is one."""
-    timed = [field for field in others if field.steps]
-    if not timed or array.ndim != 3:
-        return (0, 1) if timed else (0,)
-    size = tuple((old or timed[0]).sizes[0].tolist())
-    with_time, without = array.shape[1:] == size, array.shape[:2] == size
-    if with_time == without:  # then an image stays what it was
-        with_time = bool(old.steps and old.meaning.flat) if old else len(array) == timed[0].steps
+    if not (timed := [field for field in others if field.steps]):
+        return (0,)
+    like = old or timed[0]
+    size, by_step = tuple(like.sizes[0].tolist()), shape[:1] == (like.steps,)
+    by_channel = shape[-1:] == (like.channels,) and not like.meaning.flat
+    if old and old.steps and by_step and len(shape) in (2, 3) and shape[-2:] != size:
+        # A pixel's series or a set of pixels is no picture, and a flip would reverse its dates.
+        square = shape[0] == shape[1]
+        if (by_channel or not square) if len(shape) == 2 else (by_channel and not square):
+            return ()
+    if len(shape) != 3:
+        return 0, 1
+    for with_time, without in (
+        (shape[1:] == size, shape[:2] == size),
+        (shape[1] == shape[2], shape[0] == shape[1]),
+    ):
+        if with_time != without:
+            break
+    else:
+        with_time = bool(like.steps and like.meaning.flat) or (by_step and not by_channel)
     return (1, 0) if with_time else (0, 1)
 
 
@@ -131,6 +160,9 @@ def _images(arrays: list[Array], lead: int, old: Images | None, twin: Images | N
         )
         if old is not None:
             meaning = _inherit_scale(meaning, old.meaning)
+        # One new channel is likely an index, of which 0 is a value like any other.
+        if old is not None and lead and count > 1:
+            meaning = _inherit_blank(meaning, old.meaning)
     ragged, nominal = bool((sizes != sizes[0]).any()), (int(sizes[0, 0]), int(sizes[0, 1]))
     if twin is not None:
         ragged, nominal = twin.ragged, twin.nominal
@@ -145,3 +177,11 @@ def _inherit_scale(new: Meaning, old: Meaning) -> Meaning:
     if any((levels != levels[:, :1]).any() for levels in (old.white, old.unit)):
         return new
     return replace(new, white=old.white[:, :1] * new.unit, unit=old.unit[:, :1] * new.unit)
+
+
+def _inherit_blank(new: Meaning, old: Meaning) -> Meaning:
+    if len(blanks := {channel.blank for channel in old.channels}) > 1:
+        return new
+    blank = blanks.pop()
+    channels = tuple(replace(channel, blank=blank) for channel in new.channels)
+    return replace(new, channels=channels, zero_is_nodata=old.zero_is_nodata)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
@@ -40,6 +41,17 @@ class Meaning:
     quantifications: frozenset[float] = frozenset()
     holds_offset: bool = False
     flat: bool = False  # has no channel axis outside the loader
+
+    def blanks(self) -> Iterator[tuple[slice, np.float32]]:
+        """Yield the channels of each field with time, and what all of them are without data."""
+        first = 0
+        for (_, blank), same in groupby(
+            self.channels, lambda c: (c.origin and c.origin[0], c.blank)
+        ):
+            stop = first + len(list(same))
+            if blank is not None:
+                yield slice(first, stop), np.float32(blank) / np.float32(self.unit[0, first])
+            first = stop
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

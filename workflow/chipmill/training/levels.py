@@ -6,7 +6,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
-from itertools import groupby
 from numbers import Real
 from typing import Any
 
@@ -158,15 +157,14 @@ def _with_gaps_kept(before: Images, after: Images, batch: Batch) -> Images:
     if all(channel.blank is None for channel in channels):
         return after
     old, new = (each.pixels(batch.buffers, floats=True) for each in (before, after))
-    first = 0
-    for (_, blank), same in groupby(channels, lambda c: (c.origin and c.origin[0], c.blank)):
-        stop = first + len(list(same))
-        if blank is not None:
-            value = np.float32(blank) / np.float32(before.meaning.unit[0, first])
-            _clear_gaps(
-                old.reshape(-1, len(channels)), first, stop, value, new.reshape(-1, len(channels))
-            )
-        first = stop
+    for own, blank in before.meaning.blanks():
+        _clear_gaps(
+            old.reshape(-1, len(channels)),
+            own.start,
+            own.stop,
+            blank,
+            new.reshape(-1, len(channels)),
+        )
     return after.holding(new, after.sizes)
 
 
