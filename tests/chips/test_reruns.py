@@ -155,6 +155,8 @@ def test_a_full_disk_is_named_and_a_rerun_finishes(job, run, monkeypatch, victim
 
     with monkeypatch.context() as patch:
         patch.setattr(*victim, full)
+        if victim[0] is parts:
+            patch.setattr(parts, "_HELD_BYTES", 0)  # as for a large part
         with pytest.raises(WorkError, match=r"disk or quota is full.*out\.zarr"):
             run()
     np.testing.assert_array_equal(run()["tensors"][:], job.expected)

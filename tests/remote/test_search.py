@@ -19,6 +19,7 @@ import chipmill
 from chipmill.catalogs import providers, queries
 from chipmill.catalogs.queries import Whereabouts
 from chipmill.catalogs.search import Search, without_reprocessed
+from chipmill.config.loading import load_config
 from chipmill.model.steps import Steps
 from support.series import NORTH, WEST, composites, random_shots
 from support.stac import Api, item_of
@@ -366,3 +367,16 @@ def test_a_recorded_api_serves_a_series_through_every_mishap(server, shots, shar
     subprocess.run([*command, tmp_path / "clean.zarr"], stderr=log, check=True)
     assert store_bytes(tmp_path / "out/s.zarr") == store_bytes(tmp_path / "clean.zarr")
     assert holds_no_secret(tmp_path / "out") and "s3cr3t" not in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "source", "collection"),
+    [
+        ("earth-search:cop-dem-glo-30", "earth-search", "cop-dem-glo-30"),
+        ("https://x.invalid/v1/collections/dem/items", "https://x.invalid/v1", "dem"),
+        ("https://x.invalid/collections/dem.json", "https://x.invalid/collections/dem.json", None),
+    ],
+)
+def test_a_layer_names_its_collection_after_its_api(given, source, collection):
+    layer = load_config(None, {"layer": [f"dem={given}"]}).config.layers["dem"]
+    assert (layer.source, layer.collection) == (source, collection)

@@ -148,7 +148,7 @@ def files_with_token(folder):
 @pytest.mark.parametrize("scale", ["percentile", "reflectance"])
 def test_a_remote_run_survives_503s_and_gives_the_local_bytes(tmp_path, run, server, caplog, scale):
     local = run(server.folder / "item.json", out="local.zarr", scale=scale)
-    server.fail_every = 4
+    server.fail_every = 1
     with caplog.at_level(logging.DEBUG):
         store = run(server.url("signed.json"), scale=scale)
     for name in ("tensors", "status", "cloud_fraction", "west"):

@@ -229,7 +229,7 @@ class Job:
 
             shown, own = str(File(location=settings.source)), access
             try:
-                if not (collection := getattr(settings, "collection", None)):
+                if not (collection := settings.collection):
                     listed = list_source(settings.source, settings.bands, SUFFIXES)
                 elif where is None:
                     continue

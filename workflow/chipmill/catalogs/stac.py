@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from chipmill.catalogs.items import item_product, linked
@@ -15,6 +14,7 @@ from chipmill.catalogs.providers import Provider, provider_of
 from chipmill.errors import ChipmillError, InputError
 from chipmill.model.scene import File
 from chipmill.rasters.files import open_bytes, read_small
+from chipmill.rasters.network import waiting_pool
 
 Identity = tuple[str, str]
 
@@ -49,27 +49,26 @@ def read_stac(root: File, report: Report, *, named: bool) -> list[Product]:
 def items_under(root: File, report: Report, *, named: bool) -> Iterator[tuple[list[Any], File]]:
     """Yield the items of a document and of each one under it, with the file that holds them."""
     seen, level = {identity(root)}, [root]
-    with ThreadPoolExecutor(8) as pool:
-        while level:
-            children = []
-            for file, data in zip(level, _load_all(level, pool), strict=True):
-                yield [data] if data.get("type") == "Feature" else data.get("features") or [], file
-                for child in _children(data, file, report, named=named):
-                    if identity(child) not in seen:
-                        seen.add(identity(child))
-                        children.append(child)
-            if len(seen) > MAX_DOCUMENTS:
-                raise InputError(
-                    f"{root}: it links to more than the limit of {MAX_DOCUMENTS:,} documents. "
-                    "Search the catalog first, and give the items that you need."
-                )
-            level = children
+    while level:
+        children = []
+        for file, data in zip(level, _load_all(level), strict=True):
+            yield [data] if data.get("type") == "Feature" else data.get("features") or [], file
+            for child in _children(data, file, report, named=named):
+                if identity(child) not in seen:
+                    seen.add(identity(child))
+                    children.append(child)
+        if len(seen) > MAX_DOCUMENTS:
+            raise InputError(
+                f"{root}: it links to more than the limit of {MAX_DOCUMENTS:,} documents. "
+                "Search the catalog first, and give the items that you need."
+            )
+        level = children
 
 
-def _load_all(files: list[File], pool: ThreadPoolExecutor) -> Iterator[dict[str, Any]]:
+def _load_all(files: list[File]) -> Iterator[dict[str, Any]]:
     # In batches, so that parsed documents do not pile up and a dead server is left early.
     for start in range(0, len(files), 8):
-        yield from pool.map(_load, files[start : start + 8])
+        yield from waiting_pool("documents").map(_load, files[start : start + 8])
 
 
 def _load(file: File) -> dict[str, Any]:

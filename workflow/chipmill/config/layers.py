@@ -14,12 +14,19 @@ from chipmill.model.layer import Composite, Layer, Resampling
 
 # A column follows the last colon, unless that colon is part of a URL, a drive or a folder's name.
 _WITH_COLUMN = re.compile(r"(?P<source>.{2,}):(?P<column>[^:/\\]+)")
+_WITH_COLLECTION = re.compile(
+    r"(?P<source>earth-search|planetary-computer|cdse):(?P<collection>[^/\\]+)"
+    r"|(?P<api>https?://[^?]+)/collections/(?P<named>[^/?]+)(/items)?/?"
+)
 
 
 class LayerSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     source: str = Field(description="A raster or vector file, a folder or glob of tiles, or STAC.")
+    collection: str | None = Field(
+        None, description="Search this collection. The source is then a STAC API, as for `stac`."
+    )
     label: bool = Field(False, description="Its values are classes, and are never interpolated.")
     column: str | None = Field(None, description="The attribute of a vector file to burn.")
     sheet: str | None = Field(None, description="The layer of a vector file that has several.")
@@ -80,6 +87,17 @@ def _long_form(entry: Any) -> dict[str, Any]:
     if isinstance(entry, Mapping):
         return {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in entry.items()}
     return {"source": os.fspath(entry) if isinstance(entry, os.PathLike) else entry}
+
+
+def with_collection(entry: dict[str, Any]) -> dict[str, Any]:
+    """Take PROVIDER:COLLECTION, or the address of an API's collection, apart."""
+    found = _WITH_COLLECTION.fullmatch(str(entry.get("source")))
+    if not found or entry.get("collection") or str(found["named"]).endswith("json"):
+        return entry
+    return entry | {
+        "source": found["source"] or found["api"],
+        "collection": found["collection"] or found["named"],
+    }
 
 
 def with_column(entry: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from chipmill.config.layers import LayerSettings, gathered, with_column
+from chipmill.config.layers import LayerSettings, gathered, with_collection, with_column
 from chipmill.config.model import Config
 from chipmill.errors import InputError
 from chipmill.runtime.settings import ClusterSettings, JobQueueSettings
@@ -141,9 +141,10 @@ def _normalised(values: Mapping[Any, Any], folder: Path, in_file: bool) -> dict[
     if isinstance(named := gathered(*layers), dict):
         # A layer's name is the user's, and is kept as it is written.
         for name, entry in named.items():
-            entry = _spelled(entry, ("layers", "NAME"))
-            entry |= {"source": anchored(entry["source"])} if "source" in entry else {}
-            named[name] = with_column(entry)
+            entry = with_collection(_spelled(entry, ("layers", "NAME")))
+            if "source" in entry and not entry.get("collection"):
+                entry = with_column(entry | {"source": anchored(entry["source"])})
+            named[name] = entry
     if named:
         values["layers"] = named
     cluster = values.get("cluster")

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from chipmill.chips.cut.bundles import Errand, send
 from chipmill.chips.cut.pieces import Chips
 from chipmill.chips.cut.scoring import Scoring, saved_scores
+from chipmill.chips.cut.task import Receipt
 from chipmill.chips.parts import Shelf
 from chipmill.chips.plan.covers import Cover
 from chipmill.chips.plan.planning import Plan
@@ -91,13 +93,19 @@ class Contest:
         sound = (n for n in self._numbers if n not in self.errors)
         self._files = {n: self._scoring(n).file(self._shelf) for n in sound}
         if todo := [n for n, file in self._files.items() if not file.exists()]:
-            tasks = (
-                Task("choose", scenes[n].id, Scoring.save, (self._scoring(n), self._shelf))
-                for n in np.roll(todo, -int(share * len(todo))).tolist()
-            )
-            for receipt in start(len(scenes)).run("Choosing scenes", tasks, total=len(todo)):
+            errands = [self._errand(n) for n in np.roll(todo, -int(share * len(todo))).tolist()]
+            for receipt in send(start(len(scenes)), "Choosing scenes", errands):
                 if receipt.error:
                     self.errors[receipt.number] = receipt.error
+
+    def _errand(self, number: int) -> Errand:
+        scene = self._plan.scenes[number]
+
+        def task() -> Task[Receipt]:
+            return Task("choose", scene.id, Scoring.save, (self._scoring(number), self._shelf))
+
+        rasters = (scene.scl,) if scene.scl else scene.rasters
+        return Errand(task, rasters, len(self._plan.covers[number].points))
 
     def scores(self, number: int, *names: str) -> list[Array]:
         return saved_scores(self._files[number], *names)
