@@ -14,7 +14,7 @@ import numpy as np
 import chipmill
 from benchmarks import inputs
 from benchmarks.cases import read_through
-from benchmarks.measuring import Measure, measure
+from benchmarks.measuring import Measure, as_installed, measure
 from benchmarks.server import serving
 from benchmarks.tables import machine, size, spread, table
 
@@ -148,6 +148,7 @@ def main() -> None:
     add("--share", type=float, default=1, help="of the usual number of points")
     options, rows = parser.parse_args(), []
     (work := options.work.resolve()).mkdir(parents=True, exist_ok=True)
+    as_installed()
     for case in options.cases:
         # A first run compiles kernels, which no later run of an installed program does.
         next(JOBS[case](Bench(work=work, share=0, scene=options.scene, rivals=None)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import os
 import subprocess
 import tempfile
@@ -11,6 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
+
+import chipmill
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,3 +72,8 @@ def _note_peaks(pid: int, peaks: dict[int, int]) -> None:
             with suppress(OSError):
                 for child in (task / "children").read_text().split():
                     _note_peaks(int(child), peaks)
+
+
+def as_installed() -> None:
+    """Give a checkout the bytecode that an installed package has, whatever the environment says."""
+    compileall.compile_dir(Path(chipmill.__file__).parent, quiet=2)

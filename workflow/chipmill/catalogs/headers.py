@@ -21,6 +21,7 @@ from chipmill.rasters import files
 from chipmill.rasters.gdal import open_header, pinned
 from chipmill.rasters.headers import crs_name, grid_of, raster_of
 from chipmill.rasters.jp2.header import is_cut
+from chipmill.rasters.network import waiting_pool
 
 # Reaching the end of a larger member of a zip may mean inflating all of it.
 _MOST_INFLATED = 8 * 2**20
@@ -49,7 +50,14 @@ def read_header(asset: Asset, family: Family = SENTINEL_2) -> RasterHeader:
 
 
 def _read(file: File, asset: Asset, family: Family) -> RasterHeader:
-    stamp = files.stamp(file := pinned(file))
+    if not file.remote:
+        return _describe(file, asset, family)
+    # Many threads wait on servers, but each that calls GDAL costs it 25 ms to set PROJ up.
+    return waiting_pool("headers", 2).submit(_describe, pinned(file), asset, family).result()
+
+
+def _describe(file: File, asset: Asset, family: Family) -> RasterHeader:
+    stamp = files.stamp(file)
     with files.open_bytes(file) as source, open_header(file) as dataset:
         named = band_names(dataset)
         index = _index(dataset, named, replace(asset, file=file), family)

@@ -120,7 +120,7 @@ class PartWriter:
     def _write(self, array: Layout, values: Array) -> str:
         with closing(ShardFile(self._folder)) as file:
             file.write(values)
-            checksum = file.seal(array, 0, durable=False)  # the whole folder is synced
+            checksum = file.seal(array, 0, durable=False)
             file.path.rename(self._folder / array.file(0))
         return checksum
 
@@ -188,7 +188,8 @@ class Shelf:
 
     @contextmanager
     def writer(self, job: Job) -> Iterator[PartWriter]:
-        with new_folder(self.part(job).path, self.scratch) as folder:
+        # Not synced, which costs more than cutting a few chips: a torn one fails its checksums.
+        with new_folder(self.part(job).path, self.scratch, durable=False) as folder:
             yield PartWriter(folder, job.shape, job.held)
 
     @contextmanager

@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -165,7 +166,9 @@ def batched(requests: Iterable[R]) -> Iterator[list[R]]:
     batch, cost = [], 0.0
     for request in _fetching_ahead(requests):
         batch.append(request)
-        if (cost := cost + request.cost) >= 1:
+        # Only JP2 gains by a batch, and a remote block should not wait for the next to arrive.
+        raster = request.reader.raster
+        if (raster.file.remote and raster.driver == "GTiff") or (cost := cost + request.cost) >= 1:
             yield batch
             batch, cost = [], 0.0
     if batch:
@@ -377,6 +380,7 @@ def _needed(window: Window, wanted: Bools | None, height: int, width: int) -> Bo
     return down @ wanted @ across.T
 
 
+@lru_cache(maxsize=64)
 def _overlaps(length: int, piece: int) -> Bools:
     starts, cells = np.arange(0, length, piece)[:, None], np.arange(0, length, CELL)
     return (cells < starts + piece) & (starts < cells + CELL)

@@ -33,6 +33,7 @@ _STALLED = "the server stalled"
 _SLOWEST_BYTES_A_SECOND = 1024
 _HOST_LIMITS = {s3.COPERNICUS_HOST: 4}
 _MOST_RENEWALS = 2
+_OF_PROXIES = "http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY".split()  # noqa: SIM905
 # Of a request's headers, only these follow it to another host.
 _HARMLESS = ("Range", "If-Match", "Content-Type")
 
@@ -63,15 +64,15 @@ def share_among(processes: int) -> None:
     _processes = processes
 
 
-def waiting_pool(kind: str) -> ThreadPoolExecutor:
+def waiting_pool(kind: str, threads: int = MOST_CONNECTIONS) -> ThreadPoolExecutor:
     """Return threads to wait on servers with. A kind's work never waits for its own kind's."""
     with _making:
-        return _threads(kind, os.getpid())
+        return _threads(kind, threads, os.getpid())
 
 
 @lru_cache(maxsize=8)
-def _threads(kind: str, _process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MOST_CONNECTIONS, f"chipmill-{kind}")
+def _threads(kind: str, count: int, _process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, f"chipmill-{kind}")
 
 
 @lru_cache(maxsize=1024)
@@ -207,19 +208,15 @@ def _follow(url: str, headers: dict[str, str], limit: int, body: bytes | None) -
 
 
 def _request(url: str, headers: dict[str, str], limit: int, body: bytes | None) -> Reply:
-    from urllib.request import getproxies, proxy_bypass
-
     import urllib3
 
     parts = urlsplit(url)
     if parts.username is not None:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         headers = headers | urllib3.make_headers(basic_auth=login)
-    proxy = getproxies().get(parts.scheme)
+    settings = tuple(map(os.environ.get, _OF_PROXIES))
     with _making:
-        pool = _pool(
-            None if not proxy or proxy_bypass(parts.hostname or "") else proxy, os.getpid()
-        )
+        pool = _pool(_proxy(parts.scheme, parts.hostname or "", settings), os.getpid())
     timeout, start = _timeout(), time.monotonic()
     response = pool.request(
         "POST" if body else "GET",
@@ -244,6 +241,15 @@ def _request(url: str, headers: dict[str, str], limit: int, body: bytes | None) 
         response.close()
         response.release_conn()
     return Reply(response.status, response.headers, b"".join(pieces) if count <= limit else None)
+
+
+@lru_cache(maxsize=64)
+def _proxy(scheme: str, host: str, _settings: tuple[str | None, ...]) -> str | None:
+    """Python reads the whole environment for it, which costs half as much as a request."""
+    from urllib.request import getproxies, proxy_bypass
+
+    proxy = getproxies().get(scheme)
+    return None if not proxy or proxy_bypass(host) else proxy
 
 
 @lru_cache(maxsize=8)

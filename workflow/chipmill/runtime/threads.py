@@ -14,18 +14,18 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def side_by_side(calls: Sequence[Callable[[], R]]) -> list[R]:
-    """Make calls that mostly wait all at once. They share the task's threads for their work."""
+def side_by_side(calls: Sequence[Callable[[], R]], at_once: int) -> list[R]:
+    """Make calls that mostly wait, several at once. They share the task's threads for their work."""
     if len(calls) == 1:
         return [calls[0]()]
-    host = worker.current_host()
-    shared = replace(host, threads=-(-host.threads // len(calls)), report=lambda fraction: None)
+    host, at_once = worker.current_host(), min(at_once, len(calls))
+    shared = replace(host, threads=-(-host.threads // at_once), report=lambda fraction: None)
 
     def hosted(call: Callable[[], R]) -> R:
         with worker.hosted_by(shared):
             return call()
 
-    with ThreadPoolExecutor(len(calls)) as pool:
+    with ThreadPoolExecutor(at_once) as pool:
         return list(pool.map(hosted, calls))
 
 
@@ -37,7 +37,7 @@ def in_threads(
     Inside a call, another `in_threads` has one thread, unless the call is the only one.
     """
     threads = worker.threads()
-    if isinstance(items, Sized) and (threads == 1 or len(items) <= 1):
+    if threads == 1 or (isinstance(items, Sized) and len(items) <= 1):
         yield from map(function, items)
         return
 

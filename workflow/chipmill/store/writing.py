@@ -61,20 +61,21 @@ def replacing(target: Path, scratch: Path | None = None) -> Iterator[Path]:
 
 
 @contextmanager
-def new_folder(target: Path, scratch: Path) -> Iterator[Path]:
+def new_folder(target: Path, scratch: Path, *, durable: bool = True) -> Iterator[Path]:
     """Give a folder to fill, which becomes `target` unless another writer gets there first."""
     temporary = unique(scratch)
     temporary.mkdir()
     try:
         yield temporary
-        for entry in (*temporary.rglob("*"), temporary):
+        for entry in (*temporary.rglob("*"), temporary) if durable else ():
             sync(entry)
         try:
             temporary.rename(target)
         except OSError:
             if not target.is_dir():
                 raise
-        sync(target.parent)
+        if durable:
+            sync(target.parent)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
 

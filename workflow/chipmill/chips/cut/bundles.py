@@ -14,7 +14,9 @@ from chipmill.runtime.threads import side_by_side
 from chipmill.runtime.worker import Task
 
 # A bundle has about so many blocks to fetch, from at most so many scenes.
-_BLOCKS, _MOST_SCENES = 1024, 24
+_BLOCKS, _MOST_SCENES = 4096, 96
+# Of those, enough are open at once to have so many blocks. More would all wait, then all decode.
+_OPEN_BLOCKS, _MOST_OPEN = 384, 32
 _BLOCK_PIXELS = 2**19
 
 
@@ -59,13 +61,15 @@ def send(
         tasks = [errand.task() for errand in bundle]
         calls = [partial(each.function, *each.args) for each in tasks]
         name = tasks[0].name + f" and {len(tasks) - 1} more" * (len(tasks) > 1)
-        return Task(tasks[0].kind, name, _run, (calls, sharing), sum(e.weight for e in bundle))
+        each = sum(errand.blocks for errand in bundle) / len(bundle)
+        work = calls, sharing, min(_MOST_OPEN, 2 + int(_OPEN_BLOCKS / sharing / each))
+        return Task(tasks[0].kind, name, _run, work, sum(errand.weight for errand in bundle))
 
     total, tasks = sum(errand.weight for errand in errands), map(task, bundles())
     for receipts in runtime.run(label, tasks, total=total, most=sharing if hosts else at_once):
         yield from receipts
 
 
-def _run(calls: Sequence[Callable[[], Receipt]], sharing: int) -> list[Receipt]:
+def _run(calls: Sequence[Callable[[], Receipt]], sharing: int, at_once: int) -> list[Receipt]:
     network.share_among(sharing)
-    return side_by_side(calls)
+    return side_by_side(calls, at_once)
