@@ -5,7 +5,6 @@ from pyproj import Transformer
 from chipmill.errors import InputError
 from chipmill.model.schema import Field
 from chipmill.store.updates import save_split
-from chipmill.views.report.page import write_report
 from support.browser import browser_tab
 from support.stores import write_store
 from support.viewing import THRESHOLDS, Page, chip_store, decode, national_store, scene_entry
@@ -14,7 +13,7 @@ MARKUP = '"><script>alert(1)</script><img src=x>{{7*7}}'
 
 
 def report(store, **options):
-    return Page(write_report(store, store.path.with_suffix(".html"), **options).read_text("utf-8"))
+    return Page(chipmill.report(store, store.path.with_suffix(".html"), **options).read_text("utf-8"))
 
 
 def after(texts, first, count):
@@ -191,19 +190,19 @@ def test_only_an_earlier_report_is_replaced_unasked(tmp_path, cli):
 )
 def test_bad_options_are_refused(store, out, options, message):
     with pytest.raises(InputError, match=message):
-        write_report(store, store.path.parent / out, **options)
+        chipmill.report(store, store.path.parent / out, **options)
 
 
 @pytest.mark.slow
 def test_a_report_of_all_british_postcodes_is_under_10_mb(tmp_path):
-    out = write_report(national_store(tmp_path / "s.zarr", 1_710_715), tmp_path / "r.html")
+    out = chipmill.report(national_store(tmp_path / "s.zarr", 1_710_715), tmp_path / "r.html")
     assert out.stat().st_size < 10_000_000
     assert "1,710,715" in Page(out.read_text("utf-8")).text[None]
 
 
 @pytest.mark.heavy
 def test_a_browser_draws_the_page_without_a_request(store, tmp_path):
-    out = write_report(store, tmp_path / "r.html", title=MARKUP)
+    out = chipmill.report(store, tmp_path / "r.html", title=MARKUP)
     with browser_tab() as tab:
         requests, complaints = [], []
         tab.on("request", lambda request: requests.append(request.url))

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from chipmill.training.splits import split
     from chipmill.training.statistics import stats
     from chipmill.views.mosaic import mosaic
+    from chipmill.views.report.page import report
 
 __all__ = [
     "ChipmillError",
@@ -29,6 +30,7 @@ __all__ = [
     "import_dataset",
     "mosaic",
     "open_store",
+    "report",
     "split",
     "stats",
     "transforms",
@@ -43,6 +45,7 @@ _HOMES = {
     "import_dataset": "datasets.importers.datasets",
     "mosaic": "views.mosaic",
     "open_store": "store.reading",
+    "report": "views.report.page",
     "split": "training.splits",
     "stats": "training.statistics",
 }
@@ -51,7 +54,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
-    if name == "transforms":
+    if name in ("lightning", "transforms"):
         return import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

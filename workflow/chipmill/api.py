@@ -2,6 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
+import time
+from contextlib import nullcontext
+from typing import Literal
+from chipmill import console
+from chipmill.config.loading import CLUSTER_FLAGS
+from chipmill.config.model import Config
+from chipmill.errors import wrong_kind
+from chipmill.runtime.settings import ClusterSettings
 import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
@@ -12,8 +22,7 @@ from chipmill.runtime.session import Runtime
 if TYPE_CHECKING:
     import pandas as pd
 
-    from chipmill.chips.plan.planning import Plan
-    from chipmill.chips.run import Options
+    from chipmill.views.forecast import DryRun
     from chipmill.store.reading import Store
 
 PathLike = str | os.PathLike[str]
@@ -37,7 +46,19 @@ def extract(
     scenes: Paths = None,
     out: PathLike | None = None,
     *,
+    dry_run: Literal[True],
+    **settings: Any,
+) -> DryRun: ...
+
+
+@overload
+def extract(
+    points: Table = None,
+    scenes: Paths = None,
+    out: PathLike | None = None,
+    *,
     part: None = None,
+    dry_run: Literal[False] = False,
     **settings: Any,
 ) -> Store: ...
 
@@ -49,6 +70,7 @@ def extract(
     out: PathLike | None = None,
     *,
     part: str | tuple[int, int],
+    dry_run: Literal[False] = False,
     **settings: Any,
 ) -> Store | None: ...
 
@@ -60,37 +82,99 @@ def extract(
     *,
     config: PathLike | None = None,
     client: Any = None,
+    dry_run: bool = False,
+    progress: bool | None = None,
     **settings: Any,
-) -> Store | None:
+) -> Store | DryRun | None:
     """Cut a chip around each point, and return the store whose row SEQ is that point's chip.
-
-    `points` is a table's path, a DataFrame or a GeoDataFrame. `scenes` are paths, URLs, or
-    pystac's items and collections; None will do with `stac` or a tile column. `settings` are the
-    config's keys, such as `size=16` or `bands=["B04"]`, and override the YAML file `config`.
-    `client` is a Dask client to run on; by default a local cluster lasts for the call.
 
     Calling it again resumes. With `part="I/N"` it cuts that share of the tiles and returns None.
     Bad input raises `InputError` before any work; a failure raises `WorkError`.
+
+    Args:
+        points: A table's path, a DataFrame or a GeoDataFrame.
+        scenes: Paths, URLs, or pystac's items and collections. None will do with `stac` or a tile
+            column.
+        out: The store to write.
+        config: A YAML file of settings, which the arguments override.
+        client: A Dask client to run on. By default a local cluster lasts for the call.
+        dry_run: Print and return the coverage and the size, and write nothing.
+        progress: Print the progress and a summary. By default, in a notebook.
     """
-    job = Job(points, config, {"scenes": scenes, "out": out, **settings})
-    with Runtime(job.config.cluster, client, threaded=True) as runtime:
-        if not job.problems and not job.config.cache:
-            runtime.prepare(*_WORKERS_NEED, *_WARPING_NEEDS * bool(job.config.layers))
-        from chipmill.chips import run
-        from chipmill.chips.journal import Journal
+    start = time.perf_counter()
+    if client is not None and not hasattr(client, "scheduler_info"):
+        raise wrong_kind("client", "a Dask client (an address goes in scheduler=)", client)
+    shown = console.in_notebook() if progress is None else progress
+    with console.printed() if shown else nullcontext():
+        job = Job(points, config, {"scenes": scenes, "out": out, **settings})
+        with Runtime(job.config.cluster, client, threaded=True) as runtime:
+            planner = runtime if client is None else None
+            if dry_run:
+                return _dry_run(job, planner)
+            store = _run(job, runtime, planner)
+    if shown and store is not None:
+        from chipmill.views.summary import summary
 
-        with Journal() as journal:
-            with journal.phase("plan"):
-                plan = job.plan(runtime if client is None else None)
-            return run.run(plan, job.options, runtime, journal)
+        sys.stdout.write(f"{summary(store, time.perf_counter() - start)}\n")
+    return store
 
 
-def dry_run(config: PathLike | None, settings: Mapping[str, Any]) -> tuple[Plan, Options]:
-    """Plan a run and make its checks, without decoding or writing anything."""
+def _run(job: Job, runtime: Runtime, planner: Runtime | None) -> Store | None:
+    if not job.problems and not job.config.cache and not job.config.append:
+        runtime.prepare(*_WORKERS_NEED, *_WARPING_NEEDS * bool(job.config.layers))
     from chipmill.chips import run
+    from chipmill.chips.journal import Journal
 
-    job = Job(None, config, settings)
-    with Runtime(job.config.cluster, threaded=True) as runtime:
-        plan = job.plan(runtime)
-    run.open_build(plan, job.options)
-    return plan, job.options
+    with Journal() as journal:
+        if old := _appended_to(job):
+            from chipmill import appending
+
+            with journal.phase("plan"):
+                addition = appending.plan_addition(job, old, planner)
+            return appending.append(addition, job.options, runtime, journal)
+        with journal.phase("plan"):
+            plan = job.plan(planner)
+        return run.run(plan, job.options, runtime, journal)
+
+
+def _dry_run(job: Job, planner: Runtime | None) -> DryRun:
+    from chipmill import appending
+    from chipmill.chips import run
+    from chipmill.store.writing import check_space
+    from chipmill.views.forecast import DryRun, forecast
+
+    if old := _appended_to(job):
+        plans = appending.plan_addition(job, old, planner).plans
+    else:
+        plans = [job.plan(planner)]
+        run.open_build(plans[0], job.options)
+    out = job.options.out
+    found = sum((forecast(plan, out) for plan in plans), DryRun())
+    sys.stdout.write(f"{found}\n")
+    check_space(out, found.store_bytes + (0 if job.config.cache else found.part_bytes))
+    return found
+
+
+def _appended_to(job: Job) -> Store | None:
+    """Without a store, an append is a plain run."""
+    from chipmill.store.build import settled_store
+
+    return settled_store(job.config.out) if job.config.append and job.config.out else None
+
+
+def _list_settings() -> None:
+    """Put the config's keys in the signature and the help, where a notebook shows them."""
+    signature = inspect.signature(extract)
+    *own, rest = signature.parameters.values()
+    settings = Config.model_fields | {key: ClusterSettings.model_fields[key] for key in CLUSTER_FLAGS}
+    lines = []
+    for name, setting in settings.items():
+        if name not in signature.parameters:
+            default = None if name == "cluster" else setting.default
+            own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+            lines.append(f"    {name}: {setting.description}\n")
+    extract.__signature__ = signature.replace(parameters=[*own, rest])  # type: ignore[attr-defined]
+    extract.__doc__ = f"{inspect.getdoc(extract)}\n{''.join(lines)}"
+
+
+_list_settings()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
 import importlib
 from collections.abc import Sequence
 from typing import Any
@@ -55,3 +57,14 @@ def require(module: str, extra: str) -> Any:
             f"This needs {module}, which could not be imported ({error}). In chipmill's "
             f'checkout, run: pip install ".[{extra}]"'
         ) from error
+
+
+def wrong_kind(name: str, wanted: str, value: Any) -> InputError:
+    kind = "None" if value is None else f"the type {type(value).__name__}"
+    return InputError(f"{name} must be {wanted}, but is {'of ' * (value is not None)}{kind}.")
+
+
+def path_of(value: Any, name: str) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise wrong_kind(name, "a path", value)
+    return Path(value).expanduser()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from chipmill.errors import path_of, wrong_kind
 import json
 import logging
 import os
@@ -41,8 +42,10 @@ class Job:
     def __init__(self, points: Any, path: Any, settings: Mapping[str, Any]) -> None:
         if isinstance(points, str | os.PathLike):
             points, settings = None, {**settings, "points": points}
+        elif points is not None and not hasattr(points, "iloc"):
+            raise wrong_kind("points", "a table's path, a DataFrame or a GeoDataFrame", points)
         paths, self._items = _apart(settings.get("scenes"))
-        loaded = load_config(path, {**settings, "scenes": paths})
+        loaded = load_config(path and path_of(path, "config"), {**settings, "scenes": paths})
         config, problems = loaded.config, loaded.problems
         table = config.points if points is None else points
         if table is None and config.area is None:
@@ -78,39 +81,50 @@ class Job:
 
     def plan(self, runtime: Runtime | None) -> Plan:
         """Go as far as each fault allows, so that all are reported together."""
+        problems = list(self.problems)
+        points, area = self.samples(runtime, problems)
+        return self.plan_of(points, area, problems)
+
+    def plan_of(
+        self,
+        points: Samples | None,
+        area: Area | None,
+        problems: list[str],
+        sources: list[Source] | None = None,
+    ) -> Plan:
+        """`sources` are the layers of an append, which may all miss its few rows."""
         from chipmill.chips.plan import offers
-        from chipmill.chips.plan.layers import name_problems
         from chipmill.chips.plan.planning import make_plan
 
-        config, problems = self.config, list(self.problems)
-        points, area = self._samples(runtime, problems)
-        where = cache(lambda: self._whereabouts(points, area))
+        config, may_miss = self.config, [source.layer.name for source in sources or ()]
+        where = cache(lambda: self.whereabouts(points, area))
         # A search is slow, so it waits until all else is in order.
         searchable = where if points and points.has_positions and not problems else None
         access, products = self._access(), None
         with _collected(problems):
             products = self._products(searchable, access)
-        problems += name_problems(list(config.layers), points)
-        sources = self._sources(searchable, access, problems)
+        if sources is None:
+            sources = self.sources(list(config.layers), points, searchable, problems)
         if points is not None and products is not None and points.has_positions:
             problems += config.idle_settings(has_scenes=bool(products) or points.tile is not None)
             with _collected(problems):
                 index = offers.free_points(points)
                 found = offers.open_offers(
-                    points, index, products, config.bands, self._recipe, where, access
+                    points, index, products, config.bands, self.recipe, where, access
                 )
                 if found.recipe.layer.bands or len(sources) == len(config.layers):
                     plan = make_plan(
                         *(points, index, found, sources, area),
                         skip_unreadable=config.skip_unreadable,
                         allow_mixed_pixel_sizes=config.allow_mixed_pixel_sizes,
+                        may_miss=may_miss,
                     )
                     if not problems:
                         return plan
                     problems += [fault for scene in plan.scenes for fault in scene.unreadable]
         raise InputError(*problems)
 
-    def _samples(
+    def samples(
         self, runtime: Runtime | None, problems: list[str]
     ) -> tuple[Samples | None, Area | None]:
         from chipmill.samples.points import read_points
@@ -131,7 +145,7 @@ class Job:
                 return points, None
         return None, None
 
-    def _whereabouts(self, points: Samples | None, area: Area | None) -> Whereabouts:
+    def whereabouts(self, points: Samples | None, area: Area | None) -> Whereabouts:
         import numpy as np
         import shapely
 
@@ -203,7 +217,7 @@ class Job:
             given += products_of(items, shown, warn, alone=True, provider=provider)
         return find_products(config.scenes, given, access) if config.scenes or given else []
 
-    def _recipe(self, bands: tuple[str, ...]) -> Recipe:
+    def recipe(self, bands: tuple[str, ...]) -> Recipe:
         from chipmill.samples.positions import parse_crs, spell
 
         recipe = self.config.recipe(bands)
@@ -216,11 +230,18 @@ class Job:
             )
         return replace(recipe, chip_crs=spell(crs))
 
-    def _sources(
-        self, where: Callable[[], Whereabouts] | None, access: Access, problems: list[str]
+    def sources(
+        self,
+        names: list[str],
+        points: Samples | None,
+        where: Callable[[], Whereabouts] | None,
+        problems: list[str],
     ) -> list[Source]:
-        sources = []
-        for name, settings in self.config.layers.items():
+        from chipmill.chips.plan.layers import name_problems
+
+        problems += name_problems(names, points)
+        sources, access = [], self._access()
+        for name, settings in ((name, self.config.layers[name]) for name in names):
             from chipmill.catalogs.listing import list_source, of_items, reached
             from chipmill.catalogs.providers import provider_at
             from chipmill.chips.plan.layers import open_source

@@ -57,13 +57,13 @@ def describe(
         "area": plan.area,
         "layers": {s.layer.name: {"source": s.name, "files": len(s.files)} for s in sources},
         "classes": {s.layer.name: ["", *s.classes] for s in sources if s.classes},
-        "cover": _cover(plan, routes, notes, has_pixels(status)),
+        "cover": _cover(plan, routes, notes, has_pixels(status) if plan.usable is None else plan.usable),
     }
     timed = any(layer.timed for layer in recipe.all_layers)
     return Contents(
         columns=per_row,
         time=_time(plan),
-        table=columns.user_table(plan),
+        table=columns.user_table(plan.samples),
         picks=_picks(plan, chosen.picks, cutting.used, routes) if timed else None,
         attributes={
             "scenes": list(map(asdict, _records(plan, chosen, cutting))),

@@ -93,7 +93,7 @@ class Cutting:
         plan, picks, frames = self._plan, self._chosen.picks, self._chosen.frames
         lines = {n: own for n, own in picks.by_scene(among) if plan.scenes[n].grid}
         jobs: list[Job] = [
-            TileJob.of(n, plan.scenes[n], plan.recipe, picks.seq[own], frames[picks.seq[own]])
+            TileJob.of(n, plan.scenes[n], plan.recipe_for(n), picks.seq[own], frames[picks.seq[own]])
             for n, own in lines.items()
         ]
         jobs = [
@@ -154,7 +154,9 @@ class Cutting:
     def settle_thresholds(self) -> None:
         layer, scenes = self._plan.recipe.layer, self._plan.scenes
         parts = {n: part for n, part in self._parts.items() if n < len(scenes)}
-        if layer.pools_thresholds and parts:
+        if settled := self._plan.settled:
+            self.records |= {n: each for n, each in settled.items() if layer.timed or n in parts}
+        elif layer.pools_thresholds and parts:
             self.records = radiometry.pooled(layer, self.records, scenes, parts)
         radiometry.warn_of_fallbacks(self.records[number] for number in sorted(parts))
         warn_of_mixed_units(layer, [scenes[number] for number in sorted(self.records)])

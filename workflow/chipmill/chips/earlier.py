@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 import logging
 from functools import cached_property
 from typing import Any
@@ -57,12 +58,13 @@ class Earlier:
         self._records = {record.id: record for record in scene_records(store.attributes)}
         self._numbers = {name: number for number, name in enumerate(self._records)}
         self._stamps, self._now = store.run.get("scene_stamps", {}), scene_stamps(plan)
-        if changed := _changed_columns(store.table(), user_table(plan)):
+        if changed := changed_columns(store.table(), user_table(plan.samples)):
             raise InputError(
                 f"{store.path} was made from other points: the columns {', '.join(changed)} "
                 f"differ. {_REMEDY}"
             )
-        if gone := [name for name in self._records if self.drew_on(name) and name not in self._now]:
+        used = (record.scene_id for record in self._records.values() if record.gave_pixels)
+        if gone := [name for name in used if name not in self._now]:
             raise InputError(
                 f"{store.path} has chips of scenes that are now absent:\n{bullets(gone)}\n"
                 + _REMEDY
@@ -88,9 +90,13 @@ class Earlier:
             return False
         if "cover_stamp" in stamps:
             return True
-        chosen = choose_as_before(plan, store["scene"][:], store["choice"][:])
+        # An append lists its scenes after the others.
+        places = {scene.id: number for number, scene in enumerate(plan.scenes)}
+        numbers = [places.get(record.scene_id, -1) for record in self._records.values()]
+        scenes = np.array([*numbers, -1], np.int32)[store["scene"][:]]
+        chosen = choose_as_before(plan, scenes, store["choice"][:])
         return all(
-            np.array_equal(store[name][:], values, equal_nan=True)
+            np.array_equal(scenes if name == "scene" else store[name][:], values, equal_nan=True)
             for name, values in planned_columns(plan, chosen).items()
             if name in store
         )
@@ -128,13 +134,16 @@ class Earlier:
         return not faults
 
 
-def _changed_columns(before: pa.Table, after: pa.Table) -> list[str]:
+def changed_columns(before: pa.Table, after: pa.Table) -> list[str]:
     names = dict.fromkeys(before.column_names + after.column_names)
     shared = set(before.column_names) & set(after.column_names)
     return [name for name in names if name not in shared or not _same(before[name], after[name])]
 
 
 def _same(before: pa.ChunkedArray, after: pa.ChunkedArray) -> bool:
+    with suppress(pa.ArrowException):
+        if pa.types.is_integer(before.type) and pa.types.is_floating(after.type):
+            after = after.cast(before.type)  # a later row's gap or fraction made floats of all
     # Arrow holds NaN unequal to itself, and Parquet widens a few types, so text has the last word.
     return before.equals(after) or all(
         str(a) == str(b)

@@ -7,6 +7,7 @@ This is the driver's side. The workers' sides are `cut.task`, `cut.layers` and `
 
 from __future__ import annotations
 
+from chipmill.model.samples import Samples
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -79,9 +80,8 @@ def disk_need(plan: Plan) -> tuple[int, int]:
     return plan.schema.rows * row_bytes + samples.columns.nbytes // 2, parts
 
 
-def open_build(plan: Plan, options: Options) -> tuple[Build, Earlier | None]:
-    """Check the output against the job, changing nothing."""
-    points = plan.samples
+def sample_stamps(points: Samples) -> dict[str, str]:
+    """Name all of the samples that can change a chip."""
     inputs = {
         "points' positions or SEQ": fingerprint(points.x, points.y, points.seq),
         "points' CRSs": fingerprint(points.crs),
@@ -90,12 +90,17 @@ def open_build(plan: Plan, options: Options) -> tuple[Build, Earlier | None]:
         inputs["samples' shapes"] = shapes_key(points.shapes)
     if points.days is not None:
         inputs["rows' dates"] = fingerprint(points.days.astype(np.int64))
+    return inputs
+
+
+def open_build(plan: Plan, options: Options) -> tuple[Build, Earlier | None]:
+    """Check the output against the job, changing nothing."""
     build = Build(
         options.out,
         kind="chips",
         recipe=plan.recipe.to_json(),
         defaults=Recipe().to_json(),
-        inputs=inputs,
+        inputs=sample_stamps(plan.samples),
         overwrite=options.overwrite,
     )
     cache = options.cache

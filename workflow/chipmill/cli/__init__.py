@@ -15,7 +15,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from chipmill.cli import console
+from chipmill import console
 from chipmill.errors import ChipmillError
 
 _AREAS = ("demo", "run", "stores", "training", "datasets", "viewing", "doctor")

@@ -96,10 +96,10 @@ def _summary(store: Store) -> Iterator[str]:
 
 
 def export(
-    store: Annotated[Path, typer.Argument(help="The store to read.")],
-    out: Annotated[str, typer.Argument(help="A .npz, .npy, .parquet or .gpkg file, or a folder.")],
+    store: Annotated[str, typer.Argument(help="The store to read.")],
+    out: Annotated[str, typer.Argument(help="A .npz, .npy, .parquet or .gpkg; a folder or URL.")],
     kind: Annotated[
-        str | None, typer.Option("--format", help="tfrecord or geotiff, for a folder.")
+        str | None, typer.Option("--format", help="For a folder: zarr, store, tfrecord or geotiff.")
     ] = None,
     split: Annotated[str | None, typer.Option(help="Only train, val or test.")] = None,
     rows: Annotated[str | None, typer.Option(help="Only these SEQs, such as 5,2,10-19.")] = None,
@@ -111,7 +111,7 @@ def export(
         bool, typer.Option("--overwrite", help="Replace an earlier export.")
     ] = False,
 ) -> None:
-    """Write a store as NumPy files, a table of points, TFRecords or GeoTIFFs."""
+    """Write a copy to share, NumPy files, a table, TFRecords or GeoTIFFs."""
     from chipmill.datasets.exporters import outputs
     from chipmill.store.reading import open_store
 

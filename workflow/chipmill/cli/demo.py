@@ -27,8 +27,8 @@ def demo(
     write_inputs(out)
 
     from chipmill import extract
-    from chipmill.cli.run import print_summary
-    from chipmill.views.report.page import write_report
+    from chipmill.views.summary import summary
+    from chipmill.views.report.page import report
 
     chips = out / "chips.zarr"
     try:
@@ -42,9 +42,9 @@ def demo(
             f"{fault}\nMove {chips} away, or choose another folder with -o."
         ) from error
     title = "Demo: a synthetic coast"
-    report = write_report(store, out / "report.html", title=title, overwrite=True)
-    print_summary(store)
-    typer.echo(_next_steps(chips, out / SCENES, report))
+    page = report(store, out / "report.html", title=title, overwrite=True)
+    typer.echo(summary(store))
+    typer.echo(_next_steps(chips, out / SCENES, page))
 
 
 def _next_steps(chips: Path, scenes: Path, report: Path) -> str:

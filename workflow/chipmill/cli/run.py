@@ -8,9 +8,6 @@ import typer
 
 from chipmill.progress import byte_size, counted, duration
 
-if TYPE_CHECKING:
-    from chipmill.store.reading import Store
-
 
 def _value(metavar: str, text: str, *names: str) -> Any:
     """Values stay text here. The config checks them all, and reports every fault at once."""
@@ -80,6 +77,7 @@ def run(
     cache: Annotated[Text, _value("DIR", "Keep raw chips, so rescaling decodes nothing.")] = None,
     skip_unreadable: Annotated[Flag, _flag("--skip-unreadable", "Mark such rows; finish.")] = None,
     overwrite: Annotated[Flag, _flag("--overwrite", "Replace the store at OUT.")] = None,
+    append: Annotated[Flag, _flag("--append", "Add new rows and layers to it.")] = None,
     dry_run: Annotated[Flag, _flag("--dry-run", "Print coverage and size, and stop.")] = None,
     backend: Annotated[Text, _value("KIND", "auto (default), cpu or cuda.")] = None,
     decoder: Annotated[Text, _value("KIND", "For JP2: auto (default), or openjpeg.")] = None,
@@ -94,69 +92,11 @@ def run(
     settings = {k: v for k, v in context.params.items() if k not in ("config", "dry_run")}
     settings |= {"scenes": scenes or None, "layer": layer or None, "label": label or None}
     if dry_run:
-        _print_dry_run(*api.dry_run(config, settings))
-    elif (store := api.extract(config=config, **settings)) is not None:
-        print_summary(store, time.perf_counter() - start)
+        api.extract(config=config, dry_run=True, progress=False, **settings)
+    elif (store := api.extract(config=config, progress=False, **settings)) is not None:
+        from chipmill.views.summary import summary
 
-
-def print_summary(store: "Store", seconds: float | None = None) -> None:
-    """Print the rows by status, the time and the output's path."""
-    from chipmill.cli.stores import cover_text, status_lines
-    from chipmill.model.records import scene_records
-
-    def described(name: str) -> str:
-        return f"{'×'.join(map(str, store[name].shape[1:]))} {store[name].dtype}"
-
-    lines = [counted(len(store), "row")]
-    if "tensors" in store:
-        used = sum(scene.gave_pixels for scene in scene_records(store.attributes))
-        lines[0] += f" of {described('tensors')} from {counted(used, 'scene')}"
-    lines += status_lines(store)
-    for name in store.attributes.get("cover", ()):
-        lines.append(f"{name}: {described(name)}; {cover_text(store, name)}")
-    if seconds is None:
-        seconds = sum(store.run.get("seconds", {}).values())
-    size = byte_size(sum(store[name].nbytes for name in store.fields))
-    typer.echo(
-        "\n".join([*lines, f"Time:   {duration(seconds)}", f"Output: {store.path} ({size})"])
-    )
-
-
-def _print_dry_run(plan: Any, options: Any) -> None:
-    import numpy as np
-
-    from chipmill.chips.run import disk_need
-    from chipmill.store.writing import check_space, free_bytes
-
-    total = len(plan.samples.seq)
-    covered, lost = np.count_nonzero(plan.covered), np.count_nonzero(np.isnan(plan.samples.x))
-    store, parts = disk_need(plan)
-    lines = [
-        f"Points:   {total:,}",
-        f"Coverage: {covered:,} covered ({covered / total:.1%}), {total - covered - lost:,} "
-        f"uncovered, {lost:,} without coordinates",
-        f"Scenes:   {len(plan.scenes):,}; {np.count_nonzero(plan.candidates > 1):,} points have a "
-        "choice of several",
-        *(
-            f"  {scene.id}: {counted(len(cover.points), 'point')}"
-            + "".join(f"\n    {fault}" for fault in scene.unreadable + scene.warnings)
-            for scene, cover in zip(plan.scenes, plan.covers, strict=True)
-        ),
-        *(
-            f"Layer:    {each.layer.name} lies under {counted(int(each.under.sum()), 'point')}"
-            for each in plan.layers
-        ),
-        *(
-            f"Size:     {(plan.schema.rows, *field.shape)} {field.dtype}, "
-            f"{byte_size(plan.schema.rows * field.row_bytes)} for {field.name}"
-            for field in plan.schema.fields
-        ),
-        f"Parts:    up to {byte_size(parts)}",
-        f"Disk:     {byte_size(store + parts)} needed while running, {byte_size(store)} after; "
-        f"{byte_size(free_bytes(options.out))} free",
-    ]
-    typer.echo("\n".join(lines))
-    check_space(options.out, store + (0 if options.cache else parts))
+        typer.echo(summary(store, time.perf_counter() - start))
 
 
 def register(app: typer.Typer) -> None:

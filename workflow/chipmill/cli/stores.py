@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from chipmill.model.records import SceneRecord
     from chipmill.store.reading import Store
 
-StorePath = Annotated[Path, typer.Argument(metavar="STORE", show_default=False)]
+StorePath = Annotated[str, typer.Argument(metavar="STORE", show_default=False)]
 
 _SCENES_SHOWN = 20
 _WHY_NONE = {
@@ -60,31 +60,6 @@ def verify(path: StorePath) -> None:
     typer.echo(f"{store.path} is whole: {counted(len(store), 'row')}, {byte_size(size)} checked.")
 
 
-def status_lines(store: "Store") -> list[str]:
-    from chipmill.store.rows import code_counts
-
-    where = store.run.get("lines", {})
-    return [
-        f"  {name:<15}{count:>12,}" + (f"  ({where[name]})" if name in where else "")
-        for name, count in code_counts(store, "status").items()
-        if count or name == "ok"
-    ]
-
-
-def cover_text(store: "Store", name: str) -> str:
-    """Say how much of the rows with pixels a layer fills."""
-    counts, parts = store.attributes["cover"][name], []
-    if "marked" in counts:
-        parts.append(f"shapes are in {counts['marked']:,} rows")
-    elif "whole" in counts:
-        parts.append(
-            "covers {whole:,} rows whole, {partial:,} in part, {none:,} not at all".format(**counts)
-        )
-    if "steps" in counts:
-        parts.append("{empty_steps:,} of {steps:,} steps are empty".format(**counts))
-    return "; ".join(parts)
-
-
 def _store_facts(store: "Store") -> dict[str, Any]:
     from chipmill.store.rows import code_counts
 
@@ -124,6 +99,7 @@ def _store_facts(store: "Store") -> dict[str, Any]:
 
 def _store_lines(store: "Store", facts: dict[str, Any]) -> list[str]:
     from chipmill.model.records import scene_records
+    from chipmill.views.summary import cover_text, status_lines
 
     lines = [
         f"{facts['path']}: {counted(len(store), 'row')} of {facts['kind']}, format version "

@@ -23,7 +23,7 @@ def register(app: typer.Typer) -> None:
 
 
 def split(
-    store: Annotated[Path, typer.Argument(help="The store to split.")],
+    store: Annotated[str, typer.Argument(help="The store to split.")],
     fractions: Annotated[str, typer.Option(help="Of train, val and test.")] = "0.6,0.2,0.2",
     seed: Annotated[int, typer.Option(help="The same seed gives the same split.")] = 42,
     block: Annotated[
@@ -34,6 +34,18 @@ def split(
     replace: Annotated[
         bool, typer.Option("--replace", help="Replace a split that came with the dataset.")
     ] = False,
+    like: Annotated[
+        str | None, typer.Option(metavar="STORE", help="Rows of that store keep their split.")
+    ] = None,
+    group: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Keep rows with one value together.")
+    ] = None,
+    stratify: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Divide each class by the fractions.")
+    ] = None,
+    column: Annotated[
+        str | None, typer.Option("--column", metavar="COLUMN", help="Holds train, val or test.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Divide the rows into train, val and test."""
@@ -45,7 +57,17 @@ def split(
         raise InputError(
             f"--fractions: {fractions!r} is not a list of numbers. Write it as 0.7,0.2,0.1."
         ) from None
-    counts = splits.split(store, shares, seed=seed, block=block, subset=subset, replace=replace)
+    counts = splits.split(
+        *(store, shares),
+        seed=seed,
+        block=block,
+        subset=subset,
+        replace=replace,
+        like=like,
+        group=group,
+        stratify=stratify,
+        column=column,
+    )
     if as_json:
         typer.echo(json.dumps(counts, indent=2))
         return
@@ -56,7 +78,7 @@ def split(
 
 
 def stats(
-    store: Annotated[Path, typer.Argument(help="The store to measure.")],
+    store: Annotated[str, typer.Argument(help="The store to measure.")],
     split: Annotated[
         str | None, typer.Option(help="train, val, test or all. By default train, if there is one.")
     ] = None,

@@ -32,7 +32,7 @@ def register(app: typer.Typer) -> None:
 
 
 def report(
-    store: Annotated[Path, typer.Argument(help="A store, of chips or imported.")],
+    store: Annotated[str, typer.Argument(help="A store, of chips or imported.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="The page.")] = Path("report.html"),
     id_column: Annotated[
         str | None, typer.Option("--id", metavar="COLUMN", help="The column that names each chip.")
@@ -46,15 +46,15 @@ def report(
     ] = False,
 ) -> None:
     """Write one HTML page of a store's map, chips and figures."""
-    from chipmill.views.report.page import write_report
+    from chipmill.views.report import page
 
     _wrote(
-        write_report(store, out, id_column=id_column, label=label, title=title, overwrite=overwrite)
+        page.report(store, out, id_column=id_column, label=label, title=title, overwrite=overwrite)
     )
 
 
 def mosaic(
-    store: Annotated[Path, typer.Argument(help="A store of chips.")],
+    store: Annotated[str, typer.Argument(help="A store of chips.")],
     field: Annotated[str, typer.Argument(help="The field to lay out, such as a prediction.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="A .tif (cloud-optimised GeoTIFF).")],
     trim: Annotated[

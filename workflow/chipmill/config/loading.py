@@ -26,7 +26,7 @@ SECTIONS: dict[tuple[str, ...], type[BaseModel]] = {
     ("cluster", "jobqueue"): JobQueueSettings,
 }
 # These are flags, so they may also stand at the top of a config.
-_CLUSTER_FLAGS = ("backend", "workers", "scheduler")
+CLUSTER_FLAGS = ("backend", "workers", "scheduler")
 # Without these, what is left of a job is not worth checking.
 _ESSENTIAL = ("layers", "area", "resolution", "date_column")
 _MAX_BYTES = 2**22
@@ -125,7 +125,7 @@ def _normalised(values: Mapping[Any, Any], folder: Path, in_file: bool) -> dict[
     layers = [values.get(flags.get(key)) or {} for key in ("layers", "layer", "label")]
     rest = {k: v for k, v in values.items() if str(k).lower() not in ("layers", "layer", "label")}
     values = _spelled(rest, ())
-    if placed := {key: values.pop(key) for key in _CLUSTER_FLAGS if key in values}:
+    if placed := {key: values.pop(key) for key in CLUSTER_FLAGS if key in values}:
         values = _merged(values, {"cluster": placed})
     if isinstance(values.get("scenes"), str | os.PathLike):
         values["scenes"] = [values["scenes"]]
@@ -166,7 +166,7 @@ def _spelled(values: Mapping[Any, Any], place: tuple[str, ...]) -> dict[str, Any
     """Keys, and words that are one of a few choices, match in any case. Empty is the default."""
     known = dict(SECTIONS[place].model_fields) if place in SECTIONS else {}
     if not place:
-        known |= {key: ClusterSettings.model_fields[key] for key in _CLUSTER_FLAGS}
+        known |= {key: ClusterSettings.model_fields[key] for key in CLUSTER_FLAGS}
     found: dict[str, Any] = {}
     for written, value in values.items():
         key = str(written).replace("-", "_")

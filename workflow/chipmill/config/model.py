@@ -143,6 +143,9 @@ class Config(BaseModel):
         False, description="Finish even if a scene cannot be read, marking its rows."
     )
     overwrite: bool = Field(False, description="Replace the store that is at `out`.")
+    append: bool = Field(
+        False, description="Add the table's new rows, and new layers, to the store at `out`."
+    )
     part: tuple[int, int] | None = Field(
         None, description="I/N: cut share I of N (I from 0) and stop. A plain run then merges."
     )
@@ -292,6 +295,9 @@ class Config(BaseModel):
             "--compat notebook copies one scene's own pixels around a point: leave it out, or "
             "leave out --area, --resolution, --resampling and the options of time": self.compat
             and (self.timed or self.area or self.resolution or self.resampling != "nearest"),
+            "--append keeps what the store has, and --overwrite drops it: give one of them": (
+                self.append and self.overwrite
+            ),
             "--area stands in for --points: give one of them": self.area and self.points,
             "--area has no columns: leave out --x, --y, --tile-column and --date-column": (
                 self.area and (self.x or self.y or self.tile_column or self.date_column)

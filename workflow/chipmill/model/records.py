@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -72,6 +73,11 @@ class SceneRecord:
         """The thresholds as reflectance × 10,000, in which those of any scenes can be compared."""
         pairs = zip(self.thresholds or (), self.quantification, strict=False)
         return [value * (STANDARD_SCALE / unit) for value, unit in pairs]
+
+    @property
+    def scene_id(self) -> str:
+        """Its id, without the number that an append gives to a later state of the scene."""
+        return re.sub(r" #\d+$", "", self.id)
 
     @property
     def gave_pixels(self) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from chipmill.model.arrays import Bools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,6 +36,17 @@ class Samples:
     shapes: Array | None = None  # shapely's, in `crs`, if some are lines or polygons
     days: Array | None = None  # datetime64[D], NaT where there is none; from a date column
     problems: tuple[str, ...] = ()  # bad input that still let the table be read
+
+    def only(self, rows: Bools) -> Samples:
+        """Keep some table rows, and of the tiles only those that they name."""
+        arrays = {n: getattr(self, n) for n in ("x", "y", "seq", "lines", "shapes", "days")}
+        kept = {name: values[rows] for name, values in arrays.items() if values is not None}
+        if self.tile is not None:
+            used, places = np.unique(np.append(self.tile[rows], -1), return_inverse=True)
+            names = tuple(self.tile_names[number] for number in used[1:])
+            kept |= {"tile": (places[:-1] - 1).astype(self.tile.dtype), "tile_names": names}
+        columns = self.columns.filter(rows) if self.columns.num_columns else self.columns
+        return replace(self, columns=columns, **kept)
 
     @property
     def has_positions(self) -> bool:

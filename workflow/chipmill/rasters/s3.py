@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from chipmill import aws
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,6 @@ from chipmill.model.scene import File
 from chipmill.rasters import redact
 
 COPERNICUS_HOST, _COPERNICUS_BUCKET = "eodata.dataspace.copernicus.eu", "eodata"
-_YES = ("YES", "TRUE", "ON", "1")
 
 _Settings = tuple[tuple[str, str], ...]
 _lock = threading.Lock()
@@ -32,15 +32,14 @@ def link(file: File) -> str:
 def signed(file: File, headers: Mapping[str, str]) -> tuple[str, dict[str, str]]:
     """Return the address, and headers that hold the signature. This sends no request to S3."""
     url, headers = link(file), dict(headers)
-    if os.environ.get("AWS_REQUEST_PAYER", "").lower() == "requester":
+    if aws.requester_pays():
         headers["x-amz-request-payer"] = "requester"
     with _botocore(file):
         from botocore.auth import S3SigV4Auth
         from botocore.awsrequest import AWSRequest
 
         settings, bucket = _settings(), _bucket(file)
-        anonymous = os.environ.get("AWS_NO_SIGN_REQUEST", "").upper() in _YES
-        if anonymous or not (credentials := _session(settings).get_credentials()):
+        if aws.stays_anonymous() or not (credentials := _session(settings).get_credentials()):
             return url, headers
         region = _client(settings, _regions.get((bucket, settings)), bucket).meta.region_name
         prepared = AWSRequest("GET", url, headers)
@@ -102,17 +101,12 @@ def _link(settings: _Settings, region: str | None, bucket: str, key: str) -> str
 def _session(_settings: _Settings) -> Any:
     import botocore.session
 
-    session = botocore.session.Session()
-    # Off AWS, asking for an instance's role sends requests to an address that nobody named.
-    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
-        session.set_config_variable("defaults_mode", "legacy")
-        session.get_component("credential_provider").remove("iam-role")
-    return session
+    return aws.confined(botocore.session.Session())
 
 
 @lru_cache(maxsize=64)
 def _client(settings: _Settings, region: str | None, bucket: str) -> Any:
-    """This one only spells addresses. GDAL's variable for the endpoint goes before botocore's."""
+    """This one only spells addresses."""
     import botocore
     from botocore.config import Config
 
@@ -124,10 +118,7 @@ def _client(settings: _Settings, region: str | None, bucket: str) -> Any:
             config=Config(signature_version=botocore.UNSIGNED),
         )
 
-    if (endpoint := os.environ.get("AWS_S3_ENDPOINT")) and "://" not in endpoint:
-        secure = os.environ.get("AWS_HTTPS", "YES").upper() in _YES
-        endpoint = f"http{'s' * secure}://{endpoint}"
-    client = made(endpoint or None)
+    client = made(aws.endpoint())
     if bucket == _COPERNICUS_BUCKET and client.meta.endpoint_url.endswith(".amazonaws.com"):
         return made(f"https://{COPERNICUS_HOST}")
     return client

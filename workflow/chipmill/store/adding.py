@@ -6,6 +6,7 @@ loaders and a rerun know.
 
 from __future__ import annotations
 
+from chipmill.store.updates import require_writable
 import json
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -78,13 +79,12 @@ class Entries:
 
 
 def add_field(store: Store, name: str, values: Any, rows: Any, overwrite: bool) -> None:
+    require_writable(store)
     entries = Entries(values, f"The field {name}")
     place_of = _places(store, entries.count, rows)
     dtype, blank = (entries.dtype.name, np.nan) if place_of.min() >= 0 else entries.with_blank()
     spec = _described(store, name, dtype, entries.shape, None if np.isnan(blank) else blank)
-    # Pictures are sharded as the store's are, since a loader finds all of a row's alike.
-    schema = store.schema if spec.is_picture else Schema.plan(len(store), (spec,))
-    array = Layout.of_field(schema, spec)
+    array = Layout.of_field(Schema.plan(len(store), (spec,)), spec)
     array = replace(array, attributes=array.attributes | _MARK)
     check_space(store.path, len(store) * spec.row_bytes)
     with alone_with(store):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from chipmill.store.mapping import map_file
+import hashlib
+from chipmill.store.locations import Location
 import errno
 import mmap
 import os
@@ -23,7 +26,7 @@ _SMALL_ROW_BYTES = 2**16
 class FixedArray:
     """A read-only array whose rows have one shape. Indexing returns copies."""
 
-    def __init__(self, store: Path, layout: Layout) -> None:
+    def __init__(self, store: Any, layout: Layout) -> None:
         self._store, self.layout = store, layout
         self.shape, self.dtype = layout.shape, layout.read_as
         self._maps: dict[int, tuple[mmap.mmap, Array]] = {}
@@ -60,23 +63,22 @@ class FixedArray:
     def shard(self, shard: int) -> Array:
         """Return one shard's rows as a read-only memory map."""
         if shard not in self._maps:
-            try:
-                self._map(shard)
-            except OSError as error:
-                if error.errno != errno.EMFILE:
-                    raise
-                _allow_more_files()
-                self._map(shard)
+            self._map(shard)
         return self._maps[shard][1]
 
     def _map(self, shard: int) -> None:
         with self._open(shard) as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapping = map_file(file.fileno())
         if hasattr(mmap, "MADV_RANDOM") and self.layout.row_bytes <= _SMALL_ROW_BYTES:
             mapping.madvise(mmap.MADV_RANDOM)
         shape = (self.layout.rows_in(shard), *self.shape[1:])
         rows = np.frombuffer(mapping, self.dtype, prod(shape)).reshape(shape)
         self._maps.setdefault(shard, (mapping, rows))
+
+    def checksum(self, shard: int) -> str:
+        """Return the SHA-256 of a shard's file."""
+        with self._open(shard) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
     def release(self) -> None:
         """Stop counting the mapped pages as this process's memory. They stay readable."""
@@ -107,6 +109,10 @@ class FixedArray:
 
     def take(self, rows: Ints) -> Array:
         """Return the rows with these numbers, which must be in range."""
+        return self.mapped(rows)
+
+    def mapped(self, rows: Ints) -> Array:
+        """Like `take`, for a caller that will come back for all the rows."""
         out = np.empty((len(rows), *self.shape[1:]), self.dtype)
         shards, within = np.divmod(rows, self.layout.shard_rows)
         for shard in np.unique(shards):
@@ -182,6 +188,9 @@ class RaggedArray:
         found = [self._row(int(row))[rest] for row in rows.reshape(-1)]
         return found if rows.ndim else found[0]
 
+    def mapped(self, rows: Ints) -> list[Array]:
+        return self[rows]
+
     def _row(self, row: int) -> Array:
         offset, *shape = self._index.shard(0)[row].tolist()
         return self._shards[row // self._step].read(offset, offset + prod(shape)).reshape(shape)
@@ -217,17 +226,8 @@ def _split_key(key: Any, ndim: int) -> tuple[Any, tuple[Any, ...]]:
     return first, tuple(rest)
 
 
-def damaged(path: Path, fault: str) -> WorkError:
+def damaged(path: Location, fault: str) -> WorkError:
     return WorkError(
         f"The store is damaged: {path} {fault}. Restore it from a copy, or make it again with "
         "--overwrite."
     )
-
-
-def _allow_more_files() -> None:
-    """Each map holds a file open, and a large store has more shards than the usual limit."""
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = soft * 8 if hard == resource.RLIM_INFINITY else min(soft * 8, hard)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

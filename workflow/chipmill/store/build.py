@@ -5,6 +5,7 @@ Work goes into `OUT.partial` beside the output, which is renamed into place when
 
 from __future__ import annotations
 
+from chipmill.store.carrying import SavedSplit
 import json
 import logging
 import os
@@ -69,6 +70,7 @@ class Build:
         self.work = work_folder(self.out)
         self.scratch = self.work / "tmp"
         self._identity = json.loads(json.dumps({"kind": kind, "recipe": recipe, "inputs": inputs}))
+        self._result = self._identity  # what the store will say of itself
         self._defaults = json.loads(json.dumps(defaults or {}))
         self._overwrite = overwrite
         self._finish_replacing()
@@ -99,10 +101,11 @@ class Build:
             raise InputError(f"{work} is in the way of the work for {out}. Move it elsewhere.")
 
     def _finish_replacing(self) -> None:
-        """A driver that was killed between its last two renames left no store in place."""
-        if (self.work / _OLD).exists() and not self.out.exists():
-            with disk_errors(self.out), suppress(FileNotFoundError):
-                (self.work / _NEW).rename(self.out)
+        _put_in_place(self.out)
+        # A driver that was killed after its last rename left work that no job has a use for.
+        if (self.work / _OLD).exists() and self.out.exists() and not self._is_our_work():
+            with suppress(OSError):
+                discard(self.work)
 
     def _unfinished_job(self) -> dict[str, Any] | None:
         try:
@@ -114,9 +117,12 @@ class Build:
 
     def _refuse_if_other(self, other: Mapping[str, Any], lead: str) -> None:
         if differences := self._differences(other):
+            grows = other.get("kind") == "chips" == self._identity["kind"] and "checksums" in other
+            grows = grows and all(line.startswith(("the ", "layers ")) for line in differences)
             raise InputError(
                 f"{lead} another job:\n{bullets(differences)}\n"
-                "Choose another output, or pass --overwrite to replace it."
+                + "To add rows or layers to it, pass --append. " * grows
+                + "Choose another output, or pass --overwrite to replace it."
             )
 
     def _published_id(self) -> str | None:
@@ -141,7 +147,7 @@ class Build:
             if self._published_id() in (None, self._first_seen):
                 raise
             store = Store(self.out)
-            if self._differences(store.attributes):
+            if self._differences(store.attributes, self._result):
                 raise
             log.info("Another run of the same job finished %s first.", self.out)
             return store
@@ -195,17 +201,24 @@ class Build:
                 # As it is now, since a split may have been saved while the job ran.
                 stack.enter_context(locks.updating(self.out))
                 old = Store(self.out)
-                self._refuse_if_other(old.attributes, f"{self.out} was meanwhile made by")
-            split = carried_split(old, contents.split, contents.columns["status"])
-            staging.complete(self._identity, replace(contents, run=run), split)
+            split = self._split_after(old, contents)
+            staging.complete(self._result, replace(contents, run=run), split)
             # Of two drivers, only the one whose rename succeeds goes on to touch the output.
             claimed = staging.store.rename(unique(self.scratch))
             new = Store(claimed)
             if old:
-                carry_over(old, new, self.scratch)
+                self._carry(old, new)
             self._replace(claimed)
         self.tidy()
         return Store(self.out)
+
+    def _split_after(self, old: Store | None, contents: Contents) -> SavedSplit | None:
+        if old:
+            self._refuse_if_other(old.attributes, f"{self.out} was meanwhile made by")
+        return carried_split(old, contents.split, contents.columns["status"])
+
+    def _carry(self, old: Store, new: Store) -> None:
+        carry_over(old, new, self.scratch)
 
     def _replace(self, store: Path) -> None:
         if is_store(self.out):
@@ -224,20 +237,36 @@ class Build:
             with suppress(OSError):
                 discard(self.work)
 
-    def _differences(self, old: Mapping[str, Any]) -> list[str]:
-        new = self._identity
+    def _differences(self, old: Mapping[str, Any], new: Any = None) -> list[str]:
+        new = new or self._identity
         if old.get("kind") != new["kind"]:
             return [f"its kind is {old.get('kind')}, not {new['kind']}"]
-        before, after = self._defaults | old["recipe"], new["recipe"]
-        return [
-            f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(after.get(key))}"
-            for key in {**before, **after}
-            if before.get(key) != after.get(key)
-        ] + [
+        return other_settings(self._defaults | old["recipe"], new["recipe"]) + [
             f"the {key} differ"
             for key in {**old["inputs"], **new["inputs"]}
             if old["inputs"].get(key) != new["inputs"].get(key)
         ]
+
+
+def _put_in_place(out: Path) -> None:
+    """A driver that was killed between its last two renames left no store in place."""
+    if (work_folder(out) / _OLD).exists() and not out.exists():
+        with disk_errors(out), suppress(FileNotFoundError):
+            (work_folder(out) / _NEW).rename(out)
+
+
+def settled_store(out: Path) -> Store | None:
+    """Return the store at an output, if there is one."""
+    if (out := out.expanduser().resolve()).name:
+        _put_in_place(out)
+    return Store(out) if is_store(out) else None
+
+
+def other_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    texts = ((key, json.dumps(before.get(key)), json.dumps(after.get(key))) for key in {**before, **after})
+    return [
+        f"{key} was {old} and is now {new}" for key, old, new in texts if json.loads(old) != json.loads(new)
+    ]
 
 
 def _size(top: Path) -> int:

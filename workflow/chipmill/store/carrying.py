@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from chipmill.model.arrays import Bools
+from chipmill.progress import counted
+from chipmill.store.arrays import FixedArray
+from chipmill.store.status import with_pixels
+from chipmill.store.writing import link
 import json
 import logging
 import os
@@ -33,15 +38,19 @@ _DRAFT = re.compile(r"\..*[0-9a-f]{32}\.tmp")
 _OPTIONAL_ATTRIBUTES = ("classes", "points", "scenes", "crs", "area", "layers", "cover")
 
 
+def saved_split(store: Store) -> SavedSplit | None:
+    if store.split_id and store.split_id not in store.attributes["splits"]:
+        fault = "does not match its checksum (`chipmill split` makes it anew)"
+        raise damaged(store.path / "split", fault)
+    return (store["split"][:], store.attributes["splits"][store.split_id]) if store.split_id else None
+
+
 def carried_split(old: Store | None, own: Array | None, status: Array) -> SavedSplit | None:
     """Return the user's split, or else the dataset's `own`, less any rows without pixels."""
     codes, how = own, DATASET
-    if old and old.split_id:
-        if old.split_id not in old.attributes["splits"]:
-            fault = "does not match its checksum (`chipmill split` makes it anew)"
-            raise damaged(old.path / "split", fault)
-        if (theirs := old.attributes["splits"][old.split_id]) != DATASET:
-            codes, how = old["split"][:], theirs
+    if old and (theirs := saved_split(old)) and theirs[1] != DATASET:
+        codes, how = theirs
+        if len(codes) == len(status) and (has_pixels(status) & ~with_pixels(old)).any():
             log.warning(
                 "The split is kept, and rows that had no pixels before are in none. Run "
                 "`chipmill split` to make it anew."
@@ -49,10 +58,10 @@ def carried_split(old: Store | None, own: Array | None, status: Array) -> SavedS
     return None if codes is None else (np.where(has_pixels(status), codes, Split.LEFT_OUT), how)
 
 
-def carry_over(old: Store, new: Store, scratch: Path) -> None:
+def carry_over(old: Store, new: Store, scratch: Path, *, appended: bool = False) -> None:
     """Give an unpublished store the files and attributes that others put in the old one."""
     theirs = list(_foreign(old))
-    if old.attributes.get("added") and old.schema.rows != new.schema.rows:
+    if old.attributes.get("added") and old.schema.rows != new.schema.rows and not appended:
         raise WorkError(
             f"{old.path} has fields that you added, and the number of rows has changed. Choose "
             "another output, or pass --overwrite."
@@ -76,15 +85,52 @@ def carry_over(old: Store, new: Store, scratch: Path) -> None:
     for name, node in before["consolidated_metadata"]["metadata"].items():
         if name not in own_nodes(before, added=False) and (new.path / name).exists():
             nodes.setdefault(name, node)
-    same_rows = old.attributes["checksums"] == new.attributes["checksums"]
-    if same_rows:
+    changed = not appended and _report_changes(old, new)
+    if not changed:
         root["attributes"]["statistics"] = old.attributes["statistics"]
     elif old.attributes["statistics"]:
         log.warning("The saved statistics are dropped, as rows changed. Run `chipmill stats`.")
-    if theirs and not same_rows:
+    if appended:
+        theirs = [name for name in theirs if str(name) not in old.fields and len(new) > len(old)]
+    if theirs and (changed or appended):
         names = bullets([str(name) for name in theirs])
         log.warning("Rows have changed. Your own files in the store are as they were:\n%s", names)
     write_json(new.path / layout.METADATA, layout.root(root["attributes"], nodes), scratch)
+
+
+def _report_changes(old: Store, new: Store) -> bool:
+    """Say how many rows have other values than before, and tell whether any has."""
+    if len(old) != len(new):
+        log.warning("%s had %s, and now has %d.", old.path, counted(len(old), "row"), len(new))
+        return True
+    changed = np.zeros(len(old), bool)
+    for name in (*new.fields, *(n for n in ("status", "west", "north") if n in new)):
+        changed |= _differing(old, new, name) if name in old else True
+    if changed.any():
+        codes = old["split"][:][changed] if "split" in old else np.zeros(0)
+        parts = [f"{(codes == part).sum():,} {part.name.lower().replace('_', ' ')}" for part in Split]
+        by_split = f": {', '.join(parts)}" if len(codes) else ""
+        log.warning("This run changed %s of %d%s.", counted(changed.sum(), "row"), len(old), by_split)
+    return bool(changed.any())
+
+
+def _differing(old: Store, new: Store, name: str) -> Bools:
+    before, after, found = old[name], new[name], np.zeros(len(old), bool)
+    sums = [{k: v for k, v in s.checksums.items() if k.startswith(f"{name}/")} for s in (old, new)]
+    if sums[0] == sums[1]:
+        return found
+    if not isinstance(after, FixedArray) or (before.shape, before.dtype) != (after.shape, after.dtype):
+        return np.array([not np.array_equal(before[row], after[row]) for row in range(len(old))])
+    array = after.layout
+    for shard in range(array.shards):
+        if sums[0].get(array.file(shard)) != sums[1][array.file(shard)]:
+            first, step = shard * array.shard_rows, max(1, 2**25 // array.row_bytes)
+            for start in range(first, first + array.rows_in(shard), step):
+                one, other = (
+                    each.read(start, start + step).reshape(-1).view(np.uint8) for each in (before, after)
+                )
+                found[start : start + step] = (one != other).reshape(-1, array.row_bytes).any(axis=1)
+    return found
 
 
 def _foreign(store: Store) -> Iterator[Path]:
@@ -111,13 +157,6 @@ def _is_our_split(store: Store) -> bool:
 
 def _link_tree(source: Path, target: Path) -> None:
     """Until the old store goes, both have the files. So no kill can lose them."""
-
-    def link(source: Any, target: Any) -> None:
-        try:
-            os.link(source, target, follow_symlinks=False)
-        except (OSError, NotImplementedError):
-            shutil.copy2(source, target, follow_symlinks=False)
-
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.is_dir() and not source.is_symlink():
         shutil.copytree(source, target, symlinks=True, copy_function=link)

@@ -6,6 +6,7 @@ each file starts with its rows in C order; the last chunk's padding and the shar
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 import re
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -22,6 +23,8 @@ METADATA = "zarr.json"
 TABLE, PICKS, ITEMS = "input/table", "input/picks", "input/items"
 TIME = "time"
 RUN = "run"
+# The root attribute of a shared copy that holds, as JSON, what the store's own root had.
+COPY = "chipmill"
 # Names that no field may take, since a store has them for its own arrays or may come to.
 RESERVED = frozenset(
     {"input", RUN, "seq", "split", "status", "valid_fraction", "cloud_fraction", "scene", "choice"}
@@ -159,6 +162,30 @@ class Layout:
     def file_size(self, shard: int) -> int:
         index_bytes = self.shard_rows // self.chunk_rows * 16 + 4
         return self.rows_in(shard) * self.row_bytes + self.padding(shard) + index_bytes
+
+
+def names_array(dimension: str, names: Sequence[str]) -> tuple[dict[str, Any], bytes]:
+    """Return the metadata and the one chunk of a coordinate of text."""
+    metadata = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [len(names)],
+        "data_type": "string",
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [len(names)]}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": "",
+        "codecs": [{"name": "vlen-utf8", "configuration": {}}],
+        "dimension_names": [dimension],
+        "attributes": {},
+    }
+    texts = [name.encode(errors="replace") for name in names]
+    sized = (len(text).to_bytes(4, "little") + text for text in texts)
+    return metadata, len(texts).to_bytes(4, "little") + b"".join(sized)
+
+
+def is_mapped(node: dict[str, Any]) -> bool:
+    """Tell whether a node of chipmill's is an array with a `Layout`."""
+    return node["node_type"] == "array" and node["data_type"] != "string"
 
 
 def name_fault(name: str) -> str | None:

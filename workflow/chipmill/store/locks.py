@@ -46,6 +46,19 @@ def alone(job: Path) -> Iterator[bool]:
         yield bool(_lock(file.fileno(), shared=False, wait=False))
 
 
+@contextmanager
+def holding(folder: Path) -> Iterator[bool | None]:
+    """Take a folder, and tell whether that was possible. None says that there are no locks."""
+    if os.name == "nt":
+        yield None
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield _lock(descriptor, shared=False, wait=False)
+    finally:
+        os.close(descriptor)
+
+
 def _lock(descriptor: int, *, shared: bool, wait: bool) -> bool | None:
     """Return whether it was taken, or None if there are no locks here."""
     with suppress(ImportError, OSError):

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from typing import cast
+from chipmill.errors import wrong_kind
+from chipmill.store.locations import Location, Url, location
 import hashlib
 import json
 import os
@@ -28,33 +32,45 @@ if TYPE_CHECKING:
 
 
 def open_store(path: str | os.PathLike[str]) -> Store:
-    """Open a whole store for reading. An unfinished or damaged one is refused."""
-    return Store(path)
+    """Open a whole store for reading. An unfinished or damaged one is refused.
+
+    A shared copy, or a store at a URL, is read-only.
+    """
+    return Store(path.path if isinstance(path, Store) else path)
+
+
+def as_store(store: Store | str | os.PathLike[str]) -> Store:
+    return store if isinstance(store, Store) else Store(store)
 
 
 class Store:
-    """A store on disk. `store[name]` is a field or a column, with NumPy indexing.
+    """A store. `store[name]` is a field or a column, with NumPy indexing.
 
     It pickles as its path.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().resolve()
+        if not isinstance(path, str | os.PathLike | Url):
+            raise wrong_kind("store", "a chipmill store, or its path or URL", path)
+        # A `Url` has what readers need of a path, and no writer gets one.
+        self.path = cast("Path", location(path, "store"))
         self.reload()
 
     def reload(self) -> None:
         """Read the metadata again, to see a split or statistics that were saved since."""
-        root = read_root(self.path)
         for cached in ("rows", "run", "split_id"):
             self.__dict__.pop(cached, None)
+        # Where only zarr reads the arrays: the name and metadata of each, as it is stored.
+        root, self._packed = _find_root(self.path)
+        self._root = root
         self.attributes: dict[str, Any] = root["attributes"]
         try:
             saved, added = self.attributes["schema"], self.attributes.get("added", {}).values()
             self.schema = _schema(saved | {"fields": saved["fields"] + [a["field"] for a in added]})
             self._arrays = {
-                name: FixedArray(self.path, Layout.parse(name, node))
+                name: self._array(Layout.parse(name, node))
                 for name, node in own_nodes(root).items()
-                if node["node_type"] == "array"
+                if layout.is_mapped(node)
             }
             self._named = {spec.name: self._field(spec) for spec in self.schema.fields}
             self._named |= {name: self._arrays[name] for name in self.columns}
@@ -62,6 +78,27 @@ class Store:
                 self._named[layout.TIME] = self._arrays[layout.TIME]
         except (KeyError, TypeError, IndexError, ZeroDivisionError) as error:
             raise damaged(self.path / layout.METADATA, f"is not valid ({error!r})") from error
+
+    def _array(self, array: Layout) -> FixedArray:
+        if self._packed is None:
+            return FixedArray(self.path, array)
+        from chipmill.store.packed import PackedArray
+
+        checksums = {k: v for k, v in self.checksums.items() if k.startswith(f"{array.path}/")}
+        return PackedArray(self.path, array, *self._packed[array.path], checksums)
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        """The SHA-256 of each data file but the split's, by its name."""
+        found = dict(self.attributes["checksums"])
+        for added in self.attributes.get("added", {}).values():
+            found |= added["checksums"]
+        return found
+
+    @property
+    def read_only(self) -> bool:
+        """Whether it is a shared copy, or lies at a URL."""
+        return self._packed is not None
 
     def _field(self, spec: Field) -> Any:
         if not spec.ragged:
@@ -139,7 +176,13 @@ class Store:
     @cached_property
     def run(self) -> dict[str, Any]:
         """The record of the run that wrote the store, such as where its time went."""
+        if "run" in self._root:
+            return self._root["run"]
         try:
+            if isinstance(self.path, Url):
+                from chipmill.store.packed import fetch_json
+
+                return (fetch_json(self.path, f"{layout.RUN}/{layout.METADATA}") or {})["attributes"]
             return json.loads((self.path / layout.RUN / layout.METADATA).read_bytes())["attributes"]
         except (OSError, ValueError, KeyError):
             return {}
@@ -237,6 +280,33 @@ def is_store(path: Path) -> bool:
     return False
 
 
+def _find_root(place: Location) -> tuple[dict[str, Any], dict[str, tuple[str, Any]] | None]:
+    if isinstance(place, Url):
+        from chipmill.store.packed import fetch_json
+
+        if (found := fetch_json(place, layout.METADATA)) is None:
+            raise InputError(f"{place} has no {layout.METADATA}, so it is no whole chipmill store.")
+    elif is_store(place) or not is_copy(place):
+        return read_root(place), None
+    else:
+        found = json.loads((place / layout.METADATA).read_bytes())
+    try:
+        attributes, nodes = found["attributes"], found["consolidated_metadata"]["metadata"]
+        root = json.loads(attributes[layout.COPY]) if layout.COPY in attributes else found
+        _check_version(place, root["attributes"]["format_version"])
+        stored = {name: root.get("renamed", {}).get(name, name) for name in own_nodes(root)}
+        return root, {name: (its, nodes[its]) for name, its in stored.items()}
+    except (LookupError, TypeError, json.JSONDecodeError):
+        raise InputError(f"{place} is not a chipmill store, or its root is damaged.") from None
+
+
+def is_copy(path: Path) -> bool:
+    """Tell whether a folder is a shared copy."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return layout.COPY in json.loads((path / layout.METADATA).read_bytes())["attributes"]
+    return False
+
+
 def read_root(path: Path) -> dict[str, Any]:
     if not is_store(path):
         work = path if path.suffix == ".partial" or not path.name else work_folder(path)
@@ -253,9 +323,13 @@ def read_root(path: Path) -> dict[str, Any]:
         found = root["attributes"]["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(path / layout.METADATA, f"cannot be read ({error})") from error
+    _check_version(path, found)
+    return root
+
+
+def _check_version(path: Location, found: Any) -> None:
     if found not in range(1, layout.FORMAT_VERSION + 1):
         raise InputError(
             f"{path} has store format {found}, and this chipmill reads up to format "
             f"{layout.FORMAT_VERSION}. Upgrade chipmill."
         )
-    return root

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -31,6 +32,9 @@ class Tabular(Protocol):
 
 # Columns that came after the first release. Where a user's column has such a name, it keeps it.
 _YIELDING = ("acquired", "center_lon", "center_lat", "frame_crs")
+_NO_NUMBER = ("na", "n/a", "nan", "null", "none")
+# No leading zeros: 007 is a code.
+_NUMBER = r"^[+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
 
 
 def shown_names(store: Tabular, theirs: Iterable[str]) -> list[str]:
@@ -96,3 +100,30 @@ def _readable(values: Array, words: dict[int, str] | None) -> Any:
     if words is None:
         return values
     return pd.Categorical.from_codes(pd.Index(words).get_indexer(values), list(words.values()))
+
+
+def typed(column: pa.Array, *, exact: bool = False) -> pa.Array | None:
+    """Return a user's column as numbers if it holds nothing else, or as text, if it can be either.
+
+    With `exact`, whole numbers that a float would round stay text.
+    """
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    kind = column.type
+    if pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return column
+    try:
+        text = pc.utf8_trim_whitespace(column.cast(pa.large_string()))
+    except pa.ArrowException:
+        return None
+    text = pc.if_else(pc.equal(text, ""), None, text)
+    figures = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(_NO_NUMBER)), None, text)
+    if not pc.all(pc.match_substring_regex(figures, _NUMBER)).as_py():
+        return text
+    figures = pc.utf8_ltrim(figures, "+")
+    with suppress(pa.ArrowInvalid):
+        return figures.cast(pa.int64())
+    if exact and pc.any(pc.match_substring_regex(figures, r"^-?\d{16,}$")).as_py():
+        return text
+    return figures.cast(pa.float64())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Iterable
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -33,6 +35,7 @@ class Contents:
     attributes: Mapping[str, Any]  # more root attributes, as JSON
     run: Mapping[str, Any]  # what differs between equal runs: timings, file stamps
     split: Array | None = None  # the one that came with a dataset
+    written: Mapping[str, str] | None = None  # the fields' checksums, if no task wrote the shards
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,10 +94,11 @@ class Staging:
         self, identity: Mapping[str, Any], contents: Contents, split: SavedSplit | None
     ) -> None:
         """Write everything but the shards, with the root metadata last."""
-        if missing := self.pending():
+        if contents.written is None and (missing := self.pending()):
             raise WorkError(f"Shard {missing[0]} is missing. Run the same command again.")
         tree = _Tree(self)
-        self._describe_fields(tree)
+        tree.checksums |= contents.written or {}
+        self._describe_fields(tree, () if contents.written else self._receipts())
         for name, values in contents.columns.items():
             tree.add_array(name, values, ("seq", layout.TIME)[: values.ndim])
         if contents.time is not None:
@@ -128,16 +132,19 @@ class Staging:
         sync(self.store)
         write_json(self.store / layout.METADATA, layout.root(attributes, tree.nodes), self.scratch)
 
-    def _describe_fields(self, tree: _Tree) -> None:
+    def _describe_fields(self, tree: _Tree, receipts: Iterable[pa.Table]) -> None:
         indexes: dict[str, list[Array]] = {f.name: [] for f in self.schema.fields if f.ragged}
-        for receipt in self._receipts():
+        for receipt in receipts:
             for name, file in json.loads(receipt.schema.metadata[b"files"]).items():
                 tree.checksums[name] = file["sha256"]
             for name, parts in indexes.items():
                 parts.append(np.array(receipt[f"{name}/index"].to_pylist(), np.int64))
         for spec in self.schema.fields:
             if not spec.ragged:
-                tree.add_node(spec.name, Layout.of_field(self.schema, spec).metadata())
+                array = Layout.of_field(self.schema, spec)
+                tree.add_node(spec.name, array.metadata())
+                if spec.channels and (len(spec.channels),) == spec.shape[-1:]:
+                    tree.add_names(array.dimensions[-1], spec.channels)
                 continue
             tree.add_node(spec.name, layout.group())
             for shard, index in enumerate(indexes[spec.name]):
@@ -216,6 +223,16 @@ class _Tree:
         folder.mkdir(exist_ok=True)
         write_json(folder / layout.METADATA, metadata, self._staging.scratch)
         self.nodes[path] = metadata
+
+    def add_names(self, dimension: str, names: Sequence[str]) -> None:
+        """Label an axis for xarray."""
+        if dimension in (spec.name for spec in self._staging.schema.fields) or dimension.isdigit():
+            return
+        metadata, chunk = layout.names_array(dimension, names)
+        self.add_node(dimension, metadata)
+        with replacing(self._staging.store / dimension / "c.0", self._staging.scratch) as path:
+            path.write_bytes(chunk)
+        self.checksums[f"{dimension}/c.0"] = hashlib.sha256(chunk).hexdigest()
 
     def add_array(self, path: str, values: Array, dimensions: tuple[str, ...]) -> str:
         """Write a whole array as one file, and return that file's name."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from chipmill.errors import InputError
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -50,8 +51,17 @@ def save_statistics(store: Store, name: str, statistics: dict[str, Any]) -> None
     store.reload()
 
 
+def require_writable(store: Store) -> None:
+    if store.read_only:
+        raise InputError(
+            f"{store.path} is read-only, as a shared copy or a URL is. For a store that you can "
+            "change, run: chipmill export STORE OUT.zarr --format store"
+        )
+
+
 @contextmanager
 def alone_with(store: Store) -> Iterator[None]:
+    require_writable(store)
     with disk_errors(store.path), locks.updating(store.path):
         if read_root(store.path)["attributes"]["checksums"] != store.attributes["checksums"]:
             raise WorkError(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
+from functools import partial
 import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +21,7 @@ def verify(store: Store) -> int:
     """Return the number of bytes checked, or raise WorkError naming each damaged file."""
     faults = [
         f"{name}/{layout.METADATA} is missing or differs from the root's copy"
-        for name, node in own_nodes(read_root(store.path)).items()
+        for name, node in ({} if store.read_only else own_nodes(read_root(store.path))).items()
         if not _holds(store.path / name / layout.METADATA, node)
     ]
     if store.split_id not in (None, *store.attributes["splits"]):
@@ -30,30 +32,33 @@ def verify(store: Store) -> int:
             f"{store.path} is damaged:\n{bullets(faults)}\n"
             "Restore it from a copy, or make it again with --overwrite."
         )
-    return sum(_sizes(store))
+    return sum(size for size, _ in _files(store).values())
 
 
-def damaged_files(store: Store) -> list[str]:
-    """Read every data file but the split's, and name those that do not match their checksums."""
-    checksums, sizes, faults = _checksums(store), _sizes(store), []
-    with progress.phase("Verifying", sum(sizes)) as advance, ThreadPoolExecutor(_READERS) as pool:
-        found = pool.map(file_checksum, (store.path / name for name in checksums))
-        for name, size, checksum in zip(checksums, sizes, found, strict=True):
+def damaged_files(store: Store, names: Collection[str] | None = None) -> list[str]:
+    """Read data files, by default all but the split's. Name those that fail their checksums."""
+    files = {name: each for name, each in _files(store).items() if names is None or name in names}
+    total, checksums, faults = sum(size for size, _ in files.values()), store.checksums, []
+    with progress.phase("Verifying", total) as advance, ThreadPoolExecutor(_READERS) as pool:
+        found = pool.map(lambda name: files[name][1](), files)
+        for name, checksum in zip(files, found, strict=True):
             if checksum != checksums[name]:
                 faults.append(f"{name}{_rows_of(store, name)} does not match its checksum")
-            advance(size)
+            advance(files[name][0])
     return faults
 
 
-def _checksums(store: Store) -> dict[str, str]:
-    found = dict(store.attributes["checksums"])
-    for added in store.attributes.get("added", {}).values():
-        found |= added["checksums"]
-    return found
-
-
-def _sizes(store: Store) -> list[int]:
-    return [(store.path / name).stat().st_size for name in _checksums(store)]
+def _files(store: Store) -> dict[str, tuple[int, Callable[[], str]]]:
+    """Return each data file's size, and how to find its checksum."""
+    found: dict[str, tuple[int, Callable[[], str]]] = {
+        array.layout.file(shard): (array.layout.file_size(shard), partial(array.checksum, shard))
+        for name, array in store._arrays.items()
+        for shard in range(array.layout.shards * (name != "split"))
+    }
+    for name in () if store.read_only else store.checksums.keys() - found.keys():
+        path = store.path / name
+        found[name] = (path.stat().st_size, partial(file_checksum, path)) if path.exists() else (0, str)
+    return dict(sorted(found.items()))
 
 
 def _holds(path: Path, expected: object) -> bool:

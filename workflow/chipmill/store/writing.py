@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+from chipmill.store import locks
 import errno
 import hashlib
 import json
@@ -58,6 +60,37 @@ def replacing(target: Path, scratch: Path | None = None) -> Iterator[Path]:
         sync(target.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def drafting(target: Path) -> Iterator[Path]:
+    """Lend a hidden folder beside a user's output. Those of killed writers are deleted first."""
+    stem = f"{target.name[:100]}."
+    for entry in target.parent.glob(f".{glob.escape(stem)}{'[0-9a-f]' * 32}.tmp"):
+        with suppress(OSError), locks.holding(entry) as taken:
+            if taken is not False:
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    (folder := unique(target.parent, stem)).mkdir()
+    try:
+        with locks.holding(folder):
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def drafted(target: Path) -> Iterator[Path]:
+    """Like `replacing`, for a user's output."""
+    with drafting(target) as folder, replacing(target, folder) as path:
+        yield path
+
+
+def link(source: Any, target: Any) -> None:
+    """Give a file a second name, or else copy it."""
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except (OSError, NotImplementedError):
+        shutil.copy2(source, target, follow_symlinks=False)
 
 
 @contextmanager

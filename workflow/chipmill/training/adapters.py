@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,20 @@ class TorchBatches:
         self._gpu = self._device.index if on_gpu else -1
         if pin_memory and not on_gpu and torch.cuda.is_available():
             self._gpu = torch.cuda.current_device()
+
+    @property
+    def sampler(self) -> Feed:
+        """Where trainers look for `set_epoch`."""
+        return self.loader
+
+    def set_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loader.load_state_dict(state)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -88,7 +103,8 @@ def dali_source(loader: Feed, device: str) -> dict[str, Any]:
     _require_numbers(loader, "DALI")
     shapes = loader.shapes
     axes = "CHW" if loader._wanted.planar else "HWC"
-    layouts = [{3: axes, 4: f"F{axes}"}.get(len(shape), "") for shape in shapes.values()]
+    timed = "CFHW" if loader._wanted.layout == "NCTHW" else f"F{axes}"
+    layouts = [{3: axes, 4: timed}.get(len(shape), "") for shape in shapes.values()]
     outputs = fn.external_source(
         source=_Tuples(loader),
         num_outputs=len(shapes),

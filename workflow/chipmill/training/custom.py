@@ -47,7 +47,7 @@ class Apply(Transform):
             else batch.values[name]
             for name in (names if self.field is None else [self.field])
         }
-        seeded, results = _takes_rng(self.function), []
+        seeded, results = takes_rng(self.function), []
         for place, chance in enumerate(batch.uniform(1)[0]):
             sample = {name: values[place] for name, values in given.items()}
             if chance < self.p:
@@ -72,7 +72,7 @@ class Apply(Transform):
         return f"The transform {getattr(self.function, '__name__', self.function)}"
 
 
-def _takes_rng(function: Callable[..., Any]) -> bool:
+def takes_rng(function: Callable[..., Any]) -> bool:
     try:
         return "rng" in inspect.signature(function).parameters
     except (TypeError, ValueError):

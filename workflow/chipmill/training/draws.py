@@ -10,6 +10,8 @@ import numpy as np
 from chipmill.errors import InputError
 from chipmill.model.arrays import Array, Floats, Ints
 
+AGAIN = 2**32  # more than any SEQ
+
 
 def whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -29,6 +30,12 @@ class Feed(Protocol):
     def num_samples(self) -> int: ...
 
     def __len__(self) -> int: ...
+
+    def set_epoch(self, epoch: int) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
     def _run(self, finish: Callable[[Any], Any]) -> Iterator[Any]: ...
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numba import njit
 
 from chipmill.compiling import kernel
 from chipmill.model.arrays import Array, Bools, Floats, Ints
@@ -18,17 +19,19 @@ from chipmill.store.reading import Store
 
 _EARTH = 6_371_000.0
 _ROWS_AT_ONCE = 2**18
-_BITS = 21  # of a cell's number along each of three axes
+_BITS = 21  # of a place's number along each of three axes
+_LEAF = 8  # rows
 # Room for a footprint's curvature, for float32 positions, and for datums that PROJ only estimates.
 _SPARE_SHARE, _SPARE_METRES = 1.05, 2.0
+# Rows that are close on the ground, yet so many sizes apart in their CRS, lie across its seam.
+_SEAM = 10
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Footprints:
-    """The rows that have a place, ordered by cells of space that no overlap reaches across."""
+    """The rows that have a place, in an order that keeps neighbours together."""
 
     rows: Ints
-    cells: Ints
     balls: Floats  # x, y and z from the Earth's centre, and a radius that holds the row, in metres
     boxes: Floats  # the centre's x and y, and half the width and height, in the row's own CRS
     crs: Ints
@@ -40,7 +43,10 @@ class Footprints:
         """
         found = np.zeros(len(self.rows), bool)
         mine, theirs = np.flatnonzero(these), np.flatnonzero(those)
-        _touching(found, mine, theirs, self.cells, self.balls, self.boxes, self.crs)
+        if len(mine) and len(theirs):
+            tree = np.empty((2 << (-(-len(theirs) // _LEAF) - 1).bit_length(), 2, 7))
+            _bound(tree, theirs, self.balls, self.boxes, self.crs)
+            _touching(found, mine, theirs, tree, self.balls, self.boxes, self.crs)
         return found
 
     def blocks(self, metres: float) -> Ints:
@@ -67,16 +73,16 @@ def footprints(store: Store, rows: Ints) -> Footprints:
     for system, chosen in frames.by_system():
         _place(balls, boxes, chosen, system)
     placed = np.flatnonzero(np.isfinite(balls).all(axis=1))
-    cell = max(2.0 * float(balls[placed, 3].max(initial=0)), 2.1 * _EARTH / 2**_BITS)
-    cells = np.zeros(len(placed), np.int64)
-    for axis in range(3):
-        steps = np.floor(balls[placed, axis].astype(np.float64) / cell).astype(np.int64)
-        cells = (cells << _BITS) + steps + 2 ** (_BITS - 1)
-    order = np.argsort(cells)
-    cells, order = cells[order], placed[order]
-    return Footprints(
-        rows=rows[order], cells=cells, balls=balls[order], boxes=boxes[order], crs=crs[order]
-    )
+    order = placed[np.argsort(_z_order(balls[placed, :3]))]
+    return Footprints(rows=rows[order], balls=balls[order], boxes=boxes[order], crs=crs[order])
+
+
+def _z_order(places: Floats) -> Ints:
+    numbers = np.zeros(len(places), np.int64)
+    if len(places):
+        places = places - places.min(axis=0)
+        _interleave((places * ((2**_BITS - 2) / max(places.max(), 1))).astype(np.int64), numbers)
+    return numbers
 
 
 def _boxes(frames: Frames, sizes: Ints, coarsest: float) -> Floats:
@@ -128,26 +134,79 @@ def _on_sphere(longitude: Floats, latitude: Floats) -> Floats:
 
 
 @kernel
+def _interleave(steps: Ints, numbers: Ints) -> None:
+    for row in range(len(steps)):
+        for bit in range(_BITS):
+            for axis in range(3):
+                numbers[row] |= (steps[row, axis] >> bit & 1) << (3 * bit + axis)
+
+
+@kernel
+def _bound(tree: Floats, theirs: Ints, balls: Array, boxes: Array, crs: Ints) -> None:
+    """Give each node the least and greatest of its rows' balls, boxes' edges and CRSs.
+
+    Node n holds nodes 2n and 2n + 1, and the later half of the nodes hold the rows.
+    """
+    tree[:, 0], tree[:, 1], leaves = np.inf, -np.inf, len(tree) // 2
+    for place, b in enumerate(theirs):
+        node = tree[leaves + place // _LEAF]
+        for which in range(7):
+            middle = np.float64(balls[b, which]) if which < 4 else np.float64(crs[b])
+            half = 0.0
+            if which in (4, 5):
+                middle, half = boxes[b, which - 4], boxes[b, which - 2]
+            node[0, which] = min(node[0, which], middle - half)
+            node[1, which] = max(node[1, which], middle + half)
+    for n in range(leaves - 1, 0, -1):
+        for which in range(7):
+            tree[n, 0, which] = min(tree[2 * n, 0, which], tree[2 * n + 1, 0, which])
+            tree[n, 1, which] = max(tree[2 * n, 1, which], tree[2 * n + 1, 1, which])
+
+
+@njit(nogil=True, inline="always")
+def _may_touch(tree: Floats, n: int, a: int, balls: Array, boxes: Array, crs: Ints) -> bool:
+    apart = 0.0
+    for axis in range(3):
+        apart += max(0.0, tree[n, 0, axis] - balls[a, axis], balls[a, axis] - tree[n, 1, axis]) ** 2
+    if tree[n, 1, 3] < 0 or apart > (balls[a, 3] + tree[n, 1, 3]) ** 2:
+        return False
+    meets, farthest = True, 0.0
+    for axis in range(2):
+        low, high = tree[n, 0, 4 + axis] - boxes[a, axis], tree[n, 1, 4 + axis] - boxes[a, axis]
+        meets = meets and low < boxes[a, 2 + axis] and -high < boxes[a, 2 + axis]
+        farthest += max(-low, high)
+    alike = tree[n, 0, 6] == crs[a] == tree[n, 1, 6]
+    return meets or not alike or farthest > _SEAM * (boxes[a, 2] + boxes[a, 3])
+
+
+@njit(nogil=True, inline="always")
+def _touches(a: int, b: int, balls: Array, boxes: Array, crs: Ints) -> bool:
+    apart = 0.0
+    for axis in range(3):
+        apart += (np.float64(balls[a, axis]) - balls[b, axis]) ** 2
+    if apart > (np.float64(balls[a, 3]) + balls[b, 3]) ** 2:
+        return False
+    gap_x, gap_y = abs(boxes[a, 0] - boxes[b, 0]), abs(boxes[a, 1] - boxes[b, 1])
+    wide, high = boxes[a, 2] + boxes[b, 2], boxes[a, 3] + boxes[b, 3]
+    seam = gap_x + gap_y > _SEAM * (wide + high)
+    return crs[a] != crs[b] or seam or (gap_x < wide and gap_y < high)
+
+
+@kernel
 def _touching(
-    found: Bools, mine: Ints, theirs: Ints, cells: Ints, balls: Array, boxes: Array, crs: Ints
+    found: Bools, mine: Ints, theirs: Ints, tree: Floats, balls: Array, boxes: Array, crs: Ints
 ) -> None:
-    """The 27 cells around one are nine runs of numbers. Both lists are in order: one sweep each."""
-    for run in (4, 0, 1, 2, 3, 5, 6, 7, 8):
-        shift = ((run // 3 - 1) << (2 * _BITS)) + ((run % 3 - 1) << _BITS)
-        first = 0
-        for a in mine:
-            middle = cells[a] + shift
-            while first < len(theirs) and cells[theirs[first]] < middle - 1:
-                first += 1
-            place = first
-            while not found[a] and place < len(theirs) and cells[theirs[place]] <= middle + 1:
-                b, place = theirs[place], place + 1
-                apart = 0.0
-                for axis in range(3):
-                    apart += (np.float64(balls[a, axis]) - balls[b, axis]) ** 2
-                if apart <= (balls[a, 3] + balls[b, 3]) ** 2:
-                    gap_x, gap_y = abs(boxes[a, 0] - boxes[b, 0]), abs(boxes[a, 1] - boxes[b, 1])
-                    wide, high = boxes[a, 2] + boxes[b, 2], boxes[a, 3] + boxes[b, 3]
-                    # Close on the ground yet far apart in the CRS: its seam runs between them.
-                    seam = gap_x + gap_y > 10 * (wide + high)
-                    found[a] = crs[a] != crs[b] or seam or (gap_x < wide and gap_y < high)
+    leaves = len(tree) // 2
+    for a in mine:
+        node = 1
+        while node and not found[a]:
+            if _may_touch(tree, node, a, balls, boxes, crs):
+                if node < leaves:
+                    node *= 2
+                    continue
+                first = (node - leaves) * _LEAF
+                for place in range(first, min(first + _LEAF, len(theirs))):
+                    found[a] |= _touches(a, theirs[place], balls, boxes, crs)
+            while node & 1:  # up to the next branch that has not been tried
+                node >>= 1
+            node += node > 0

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from chipmill.store.rows import typed
+from collections.abc import Collection
+from itertools import compress, pairwise
+from typing import Any
+from chipmill.model.schema import Field
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,9 +21,7 @@ from chipmill.store.status import with_pixels
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_NO_NUMBER = ("na", "n/a", "nan", "null", "none")
-# No leading zeros: 007 is a code.
-_NUMBER = r"^[+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
+_MOST_CODES = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,13 +30,32 @@ class Label:
 
     values: Array
     classes: list[str] | None = None
+    numeric: bool = False  # the classes are numbers
+    measured: bool = False  # and some have fractions
 
 
-def read_labels(store: Store, names: list[str]) -> dict[str, Label]:
-    """Return columns by their names in `store.rows`. No split or selection changes a class id."""
+def read_classes(store: Store, name: str, option: str) -> Label:
+    """Return any column as ids. Here a user's column goes before ours of its name."""
+    if not isinstance(name, str):
+        raise InputError(f"{option} takes the name of a column, not a {type(name).__name__}.")
+    own = store.table_columns
+    shown = dict(zip(own, shown_names(store, own), strict=True)).get(name, name)
+    try:
+        return read_labels(store, [shown], [shown])[shown]
+    except InputError as error:
+        raise InputError(f"{option}: {error}") from None
+
+
+def read_labels(store: Store, names: list[str], as_ids: Collection[str] = ()) -> dict[str, Label]:
+    """Return columns by their names in `store.rows`. Text becomes ids, as do those in `as_ids`.
+
+    No split, selection or append changes a class id.
+    """
+    import pyarrow as pa
+
     if not names:
         return {}
-    own = store.table_columns
+    own, ends = store.table_columns, generations(store)
     ours, theirs = our_names(store, own), dict(zip(shown_names(store, own), own, strict=True))
     table, usable = store.table([theirs[n] for n in names if n in theirs]), with_pixels(store)
     labels = {}
@@ -46,8 +68,16 @@ def read_labels(store: Store, names: list[str]) -> dict[str, Label]:
                 values = np.where(np.isnat(values), np.nan, values.astype(np.int64))
             values = values.astype(np.int64) if values.dtype.kind in "iub" else values
             labels[name] = Label(values, list(words.values()) if words else classes)
+            if name in as_ids and not labels[name].classes:
+                labels[name] = _ids(pa.array(values[:, 0] if values.ndim > 1 else values), ends)
         elif name in theirs:
-            labels[name] = _label(name, table.column(theirs[name]).combine_chunks(), usable)
+            if (column := typed(table.column(theirs[name]).combine_chunks(), exact=name in as_ids)) is None:
+                raise InputError(
+                    f"The column {name!r} holds {table.column(theirs[name]).type}, which is neither "
+                    "a number nor a class. Look it up in store.rows by the batch's seq."
+                )
+            is_class = name in as_ids or pa.types.is_large_string(column.type)
+            labels[name] = _ids(column, ends) if is_class else Label(_numbers(column, usable))
         else:
             raise InputError(
                 f"{store.path} has no column {name!r}. It has: {', '.join([*theirs, *ours])}."
@@ -55,31 +85,58 @@ def read_labels(store: Store, names: list[str]) -> dict[str, Label]:
     return labels
 
 
-def _label(name: str, column: pa.Array, usable: Bools) -> Label:
+def generations(store: Store) -> list[int]:
+    """Return how many rows the store had at first, and after each append."""
+    return [*store.attributes.get("appended", ()), len(store)]
+
+
+def _ids(column: pa.Array, ends: list[int]) -> Label:
+    """Classes are sorted, but those that an append brought come after those before it."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    kind = column.type
-    if pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        return Label(_numbers(column, usable))
-    try:
-        text = pc.utf8_trim_whitespace(column.cast(pa.large_string()))
-    except pa.ArrowException as error:
-        raise InputError(
-            f"The column {name!r} holds {kind}, which is neither a number nor a class. Look it up "
-            "in store.rows by the batch's seq."
-        ) from error
-    text = pc.if_else(pc.equal(text, ""), None, text)
-    figures = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(_NO_NUMBER)), None, text)
-    if pc.all(pc.match_substring_regex(figures, _NUMBER)).as_py():
-        figures = pc.utf8_ltrim(figures, "+")
-        try:
-            return Label(_numbers(figures.cast(pa.int64()), usable))
-        except pa.ArrowInvalid:
-            return Label(_numbers(figures.cast(pa.float64()), usable))
-    classes = pc.unique(text).drop_null().sort()
-    ids = pc.index_in(text, classes).fill_null(-1).to_numpy().astype(np.int64)
-    return Label(ids, classes.to_pylist())
+    if floats := pa.types.is_floating(column.type):
+        column = column.cast(pa.float64())
+        column = pc.if_else(pc.is_finite(column), column, None)
+    found = [pc.unique(column[a:b]).drop_null().sort() for a, b in pairwise([0, *ends])]
+    classes = pc.unique(pa.concat_arrays(found))
+    return Label(
+        pc.index_in(column, classes).fill_null(-1).to_numpy().astype(np.int64),
+        classes.cast(pa.string()).to_pylist(),
+        numeric=floats or pa.types.is_integer(column.type),
+        measured=floats and bool((classes.to_numpy() % 1).any()),
+    )
+
+
+class MaskIds:
+    """Turns a label's codes, such as 10, 20 and 95, into ids from 0. No data becomes -1."""
+
+    def __init__(self, store: Store, field: Field) -> None:
+        array, ends, usable = store[field.name], generations(store), with_pixels(store)
+        found: dict[Any, None] = {}
+        for first, end in pairwise([0, *ends]):
+            seen: set[Any] = set()
+            for start in range(first, end, step := max(1, 2**24 // (field.row_bytes or 2**24))):
+                rows = slice(start, min(end, start + step))
+                if values := list(compress(array[rows], usable[rows])):
+                    codes = np.unique(np.concatenate(values, axis=None))
+                    seen.update(codes[~np.isnan(codes)].tolist())
+                if len(seen) > _MOST_CODES:
+                    raise InputError(
+                        f"categorical: {field.name} has over {_MOST_CODES:,} values, which are too "
+                        "many to be classes."
+                    )
+            found |= dict.fromkeys(sorted(seen - {field.nodata}))
+        names = dict(enumerate(store.attributes.get("classes", {}).get(field.name, ())))
+        self.classes = [names.get(code) or f"{code:.15g}" for code in found]
+        self._ids = np.append(np.argsort(list(found)), -1)
+        self._codes = np.append(np.sort(list(found)), np.nan)
+
+    def __call__(self, codes: Any) -> Any:
+        if isinstance(codes, list):
+            return list(map(self, codes))
+        places = np.searchsorted(self._codes, codes)
+        return np.where(self._codes[places] == codes, self._ids[places], -1)
 
 
 def _numbers(column: pa.Array, usable: Bools) -> Array:

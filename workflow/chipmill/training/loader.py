@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from chipmill.store.reading import Store
+import logging
+from contextlib import suppress
+from chipmill.training.ranks import Unsaid, found_ranks
+from chipmill.training.labels import read_classes
 import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,24 +35,30 @@ from chipmill.training.statistics import is_stale
 T = TypeVar("T")
 Layout = Literal["NHWC", "NCHW", "NTHWC", "NTCHW", "NCTHW"]
 
+log = logging.getLogger(__name__)
+
 _DEFAULT_THREADS = 4
+_ALONE = Unsaid(1)
 
 
 class Loader:
     """Yields dicts of NumPy arrays: each field, `seq`, and the columns named in `labels`.
 
-    Each pass is one epoch, and finishing it moves on to the next. A sample depends only on `seed`,
-    the epoch and its row, and a batch is never written to after it is yielded.
+    Each pass is the next epoch. A sample depends only on `seed`, the epoch and its row, and a batch
+    is never written to after it is yielded.
 
     Args:
         split: "train", "val", "test", or by default every row with pixels.
         rows: SEQs or a mask over the store, to narrow the split further.
         fields: The fields to load; by default all.
         labels: Columns of `store.rows`; by default an imported dataset's `label`.
+        categorical: Columns or labels whose numbers are class codes, to be given as ids from 0.
+        balance: A column of classes. Each epoch draws every class equally often.
         transforms: Steps from `chipmill.transforms`, or functions of a sample.
         views: Gives images a second axis of so many independent augmentations.
         lowres: Adds `<field>_lowres`, of this size, beside each image.
         layout: The order of the axes. NHWC and NCHW keep time, if there is any, second.
+        world_size: The number of processes, or "auto" to take it and `rank` from the launcher.
         replicate: Gives every rank all the rows, as for evaluation.
         threads: Threads that work ahead; 0 makes each batch when it is asked for.
         max_resident_bytes: Fields larger than this are unmapped as they are read. By default a
@@ -63,6 +74,8 @@ class Loader:
         rows: Sequence[int] | Array | None = None,
         fields: Names = None,
         labels: Names = None,
+        categorical: Names = None,
+        balance: str | None = None,
         transforms: Iterable[Step] | Step = (),
         views: int | None = None,
         lowres: int | Size | None = None,
@@ -70,7 +83,7 @@ class Loader:
         shuffle: bool = False,
         seed: int = 0,
         rank: int = 0,
-        world_size: int = 1,
+        world_size: int | Literal["auto"] = _ALONE,
         replicate: bool = False,
         drop_last: bool = False,
         threads: int | None = None,
@@ -78,6 +91,11 @@ class Loader:
     ) -> None:
         if layout not in get_args(Layout):
             raise InputError(f"layout is one of {', '.join(get_args(Layout))}, not {layout!r}.")
+        self._unshared = world_size is _ALONE and not replicate and rows is None
+        if isinstance(world_size, str):
+            if world_size != "auto" or rank:
+                raise InputError('world_size is a number, with a rank, or "auto", without one.')
+            rank, world_size = found_ranks()
         if whole_number("rank", rank, 0) >= whole_number("world_size", world_size, 1):
             raise InputError(
                 f"rank counts from 0, so {rank} is not in a world_size of {world_size}."
@@ -94,6 +112,7 @@ class Loader:
         self._wanted = Wanted(
             fields=fields,
             labels=labels,
+            categorical=categorical,
             steps=as_steps(transforms),
             views=None if views is None else whole_number("views", views, 1),
             lowres=None if lowres is None else as_size("lowres", lowres),
@@ -109,6 +128,7 @@ class Loader:
         self._chosen = None if rows is None else _row_numbers(rows, len(self.store))
         # Where the next pass starts, and how far the latest one has come.
         self._epoch, self._start, self._done, self._pass = 0, 0, 0, 0
+        self._peeked, self._balance = False, balance
         self._open()
 
     def _open(self) -> None:
@@ -117,6 +137,9 @@ class Loader:
             rows = self._chosen[np.isin(self._chosen, rows)]
             if not len(rows):
                 raise InputError(f"None of `rows` has pixels and is in the split {self._split!r}.")
+        self._classes = None
+        if self._balance is not None:
+            rows, self._classes = _classified(self.store, rows, self._balance)
         self._rows, self._bounds = rows, self._order.bounds(len(rows))
         self._split_id = None if self._split == "all" else self.store.split_id
         self._pipeline = Pipeline(self.store, self._wanted, self._threads)
@@ -155,6 +178,7 @@ class Loader:
         if whole_number("epoch", epoch, 0) != self._epoch:
             self._start = 0
         self._move_to(int(epoch), self._start)
+        self._peeked = False
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch yielded. It is the same on every rank."""
@@ -185,6 +209,7 @@ class Loader:
         digest = hashlib.sha256(self._rows.astype("<i8").tobytes()).hexdigest()[:12]
         settings = ("batch_size", "shuffle", "seed", "world_size", "drop_last")
         rows = f"{counted(len(self._rows), 'row')} ({digest})"
+        rows += f", balanced by {self._balance}" if self._balance else ""
         return {name: getattr(self._order, name) for name in settings} | {"selection": rows}
 
     def __len__(self) -> int:
@@ -195,13 +220,15 @@ class Loader:
 
     def _run(self, finish: Callable[[dict[str, Any]], T]) -> Iterator[T]:
         """Make one pass. The threads that make the batches also call `finish` on them."""
-        # A caller that counts batches, as Keras does, takes the last one and never asks again.
-        if self._done >= len(self) > self._start:
-            self._move_to(self._epoch + 1, 0)
+        self._warn_of_ranks()
+        # The last pass was left before its end. A look at one batch does not use up its epoch.
+        if self._done > self._start:
+            self._peeked = self._done == 1 < len(self) and not self._peeked
+            self._move_to(self._epoch + (not self._peeked), 0)
         epoch, start = self._epoch, self._start
         self._move_to(epoch, start)
         self._start, this_pass = 0, self._pass
-        rows = self._order.rows(self._rows, epoch)
+        rows = self._order.rows(self._rows, epoch, self._classes)
         step = self._pipeline.batches_at_once(self._order.batch_size)
 
         def make(bounds: Ints) -> deque[T]:
@@ -220,6 +247,18 @@ class Loader:
                 yield batches.popleft()
         if self._pass == this_pass:
             self._move_to(epoch + 1, 0)
+            self._peeked = False
+
+    def _warn_of_ranks(self) -> None:
+        unshared, self._unshared = self._unshared, False
+        with suppress(InputError):
+            if unshared and (found := found_ranks())[1] > 1:
+                log.warning(
+                    "This is rank %d of %d, but the loader was given no rank, so every process "
+                    'gets the same rows. Pass world_size="auto" to share them out, or '
+                    "replicate=True if that is meant.",
+                    *found,
+                )
 
     def to_torch(self, device: Any = None, *, pin_memory: bool = False) -> adapters.TorchBatches:
         """Return these batches as PyTorch tensors: sharing their memory, pinned, or on a device."""
@@ -227,6 +266,8 @@ class Loader:
 
     def to_torch_dataset(self) -> Any:
         """Return the samples as a map-style Dataset, which a `DataLoader` orders and batches."""
+        if self._balance is not None:
+            raise InputError("A DataLoader would choose the rows in place of balance. Use to_torch().")
         return adapters.torch_dataset(self)
 
     def to_tensorflow(self) -> Any:
@@ -238,7 +279,7 @@ class Loader:
         return adapters.dali_source(self, device)
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = ("_rows", "_bounds", "_pipeline", "_kinds")
+        rebuilt = ("_rows", "_classes", "_bounds", "_pipeline", "_kinds")
         return {name: value for name, value in self.__dict__.items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -254,6 +295,18 @@ class Loader:
         return (
             f"<chipmill loader: {self.num_rank_samples:,} rows in {len(self):,} batches of {keys}>"
         )
+
+
+def _classified(store: Store, rows: Ints, column: str) -> tuple[Ints, Ints]:
+    """Return those of the rows that have a class, and their classes."""
+    label = read_classes(store, column, "balance")
+    known = rows[label.values[rows] >= 0]
+    if label.measured or not len(known):
+        what = "numbers with fractions" if label.measured else "nothing for these rows"
+        raise InputError(f"balance takes a column of classes, but {column} holds {what}.")
+    if lost := len(rows) - len(known):
+        log.warning("balance leaves out %s with an empty %s.", counted(lost, "row"), column)
+    return known, label.values[known]
 
 
 def _row_numbers(rows: Sequence[int] | Array, length: int) -> Ints:

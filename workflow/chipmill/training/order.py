@@ -9,7 +9,7 @@ import numpy as np
 from chipmill.errors import InputError
 from chipmill.model.arrays import Ints
 from chipmill.progress import counted
-from chipmill.training.draws import shuffled
+from chipmill.training.draws import AGAIN, shuffled
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,7 +21,9 @@ class Order:
     world_size: int
     drop_last: bool
 
-    def rows(self, rows: Ints, epoch: int) -> Ints:
+    def rows(self, rows: Ints, epoch: int, classes: Ints | None = None) -> Ints:
+        """With each row's class, every class gets as many draws."""
+        rows = rows if classes is None else _balanced(rows, classes, self.seed, epoch)
         rows = shuffled(rows, self.seed, epoch) if self.shuffle else rows
         return rows[self.rank :: self.world_size]
 
@@ -48,3 +50,14 @@ class Order:
             )
         mine, steps = len(range(self.rank, total, self.world_size)), np.arange(count + 1)
         return np.minimum(steps * size, mine - (count - steps))
+
+
+def _balanced(rows: Ints, classes: Ints, seed: int, epoch: int) -> Ints:
+    """Draw as many as there are rows. None comes again before the rest of its class has come."""
+    order = shuffled(np.arange(len(rows)), seed, epoch, 1)
+    order = order[np.argsort(classes[order], kind="stable")]
+    _, starts, sizes = np.unique(classes[order], return_index=True, return_counts=True)
+    turn, place = np.divmod(np.arange(len(rows)), len(sizes))
+    whose = shuffled(np.arange(len(sizes)), seed, epoch, 2)[place]
+    again, within = np.divmod(turn, sizes[whose])
+    return rows[order[starts[whose] + within]] + again * AGAIN

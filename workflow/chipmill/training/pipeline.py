@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from chipmill.training.colour import ColorJitter
+from chipmill.training.custom import takes_rng
+from chipmill.training.geometry import Crop, Flip, Rot90
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +20,10 @@ from chipmill.store.reading import Store
 from chipmill.training.batch import Batch, Names, Transform, listed
 from chipmill.training.buffers import Buffers
 from chipmill.training.custom import Apply
-from chipmill.training.draws import sample_keys
+from chipmill.training.draws import AGAIN, sample_keys
 from chipmill.training.geometry import stacked
 from chipmill.training.images import Images, Size
-from chipmill.training.labels import read_labels
+from chipmill.training.labels import MaskIds, read_labels
 from chipmill.training.resampling import resized
 from chipmill.training.selection import named_fields
 from chipmill.training.sources import INPUT, STYLE, FieldReader
@@ -37,6 +41,7 @@ class Wanted:
 
     fields: Names
     labels: Names
+    categorical: Names
     steps: tuple[Transform, ...]
     views: int | None
     lowres: Size | None
@@ -54,6 +59,18 @@ def as_steps(transforms: Iterable[Step] | Step) -> tuple[Transform, ...]:
     return tuple(step if isinstance(step, Transform) else Apply(step) for step in steps)
 
 
+def unaugmented(steps: Iterable[Transform]) -> tuple[Transform, ...]:
+    """Keep the steps that draw nothing, with crops in the middle."""
+
+    def draws(step: Transform) -> bool:
+        if isinstance(step, Flip | Rot90 | ColorJitter) or getattr(step, "p", 1) < 1:
+            return True
+        return isinstance(step, Apply) and takes_rng(step.function)
+
+    kept = (step for step in steps if not draws(step))
+    return tuple(replace(s, center=True) if isinstance(s, Crop) else s for s in kept)
+
+
 class Pipeline:
     """Safe to call from many threads. A sample depends on the seed, the epoch and its row alone."""
 
@@ -63,18 +80,21 @@ class Pipeline:
         labels = (
             [n for n in classes if n in store.columns] if wanted.labels is None else wanted.labels
         )
-        fields = named_fields(store, wanted.fields)
+        as_ids = listed(wanted.categorical or [])
+        labels, fields = [*listed(labels), *as_ids], named_fields(store, wanted.fields)
         # A multi-hot label is a field, but may well be asked for among the labels.
         theirs = store.table_columns if {FOOTPRINT, OBSERVATIONS} & {*listed(labels)} else ()
         as_fields = [n for n in store.fields if n in listed(labels) and n not in theirs]
         fields += [store.fields[n] for n in as_fields if store.fields[n] not in fields]
-        columns = read_labels(store, [n for n in listed(labels) if n not in as_fields])
+        columns = read_labels(store, [n for n in listed(labels) if n not in as_fields], as_ids)
+        self._ids = {n: MaskIds(store, store.fields[n]) for n in as_ids if n in as_fields}
         self._sources = {f.name: FieldReader(store, f) for f in fields if f.is_picture}
         self._data = {f.name: store[f.name] for f in fields if not f.is_picture}
         self._labels = {name: label.values for name, label in columns.items()}
         self.classes: dict[str, list[str]] = {
             **{name: classes[name] for name in (*self._sources, *self._data) if name in classes},
             **{name: label.classes for name, label in columns.items() if label.classes is not None},
+            **{name: ids.classes for name, ids in self._ids.items()},
         }
         self._buffers = Buffers(keep=(threads + 3) * (len(fields) + 1))
         budget = wanted.max_resident_bytes
@@ -115,13 +135,14 @@ class Pipeline:
             )
         return ((len(values[0]), *shape) if isinstance(values[0], tuple) else shape), first.dtype
 
-    def make(self, rows: Ints, seed: int, epoch: int) -> dict[str, Any]:
+    def make(self, draws: Ints, seed: int, epoch: int) -> dict[str, Any]:
+        """`draws` are SEQs, plus `AGAIN` for each time that the epoch has had the row before."""
         wanted, views = self._wanted, self._wanted.views or 1
-        keys, rows = sample_keys(seed, epoch, rows, views), np.repeat(rows, views)
+        keys, rows = sample_keys(seed, epoch, draws, views), np.repeat(draws & (AGAIN - 1), views)
         batch = Batch(
             images={n: source.images(rows, self._streaming) for n, source in self._sources.items()},
             values={
-                **{name: array[rows] for name, array in self._data.items()},
+                **{name: array.mapped(rows) for name, array in self._data.items()},
                 **{name: values[rows] for name, values in self._labels.items()},
                 "seq": rows,
             },
@@ -138,6 +159,8 @@ class Pipeline:
         made = {n: field.arrays(self._buffers, wanted.planar) for n, field in batch.images.items()}
         if "T" in wanted.layout:
             made |= _with_time(made, batch, wanted.layout)
+        for arrays in (made, batch.values) if self._ids else ():
+            arrays |= {n: ids(arrays[n]) for n, ids in self._ids.items() if n in arrays}
         if self._streaming:
             self._release()
         if wanted.views is None:

@@ -27,14 +27,16 @@ class FieldReader:
 
     def __init__(self, store: Store, field: Field) -> None:
         self.field, self._dtype = field, np.dtype(field.dtype)
-        self._shard_rows, names = store.schema.shard_rows, channel_names(field)
+        names = channel_names(field)
+        divided = store.schema if field.ragged else store[field.name].layout
+        self._shard_rows = divided.shard_rows
         blank = field.nodata if field.steps else None
         self._channels = tuple(
             Channel(name, (field.name, place), blank) for place, name in enumerate(names)
         )
         self._pixel_bytes = len(names) * self._dtype.itemsize * max(1, field.steps)
         self._white = white_levels(store, field)
-        self._addresses = np.zeros(store.schema.shards, np.int64)
+        self._addresses = np.zeros(divided.shards, np.int64)
         self._arrays: list[FixedArray] = [store[field.name]]
         self._index: Ints | None = None
         self._nominal = field.picture[0] or 0, field.picture[1] or 0

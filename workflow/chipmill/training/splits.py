@@ -10,22 +10,35 @@ from typing import Any
 import numpy as np
 
 from chipmill.errors import InputError
-from chipmill.model.arrays import Array, Floats, Ints
+from chipmill.model.arrays import Array, Bools, Floats, Ints
 from chipmill.model.schema import Split
 from chipmill.progress import counted
 from chipmill.store import updates
 from chipmill.store.reading import Store
 from chipmill.store.rows import code_counts
-from chipmill.store.status import SPLITS
+from chipmill.store.status import SPLITS, with_pixels
+from chipmill.training import dealing
+from chipmill.training.dealing import FREE, Ties
 from chipmill.training.draws import shuffled, whole_number
 from chipmill.training.ground import Footprints, footprints
-from chipmill.training.selection import StoreLike, refreshed, split_rows
+from chipmill.training.labels import read_classes
+from chipmill.training.matching import same_rows
+from chipmill.training.selection import StoreLike, opened, refreshed, split_rows
 from chipmill.training.statistics import is_stale
 
 log = logging.getLogger(__name__)
 
+How = dict[str, Any]  # a split's rule, as the store records it
+
 _FRACTIONS, _SEED = (0.6, 0.2, 0.2), 42
-_TRIES, _FEW_BLOCKS = 50, 10_000
+_USUAL: How = {"fractions": list(_FRACTIONS), "seed": _SEED, "subset": 1.0}
+_WORDS = {
+    Split.TRAIN: ("train", "training"),
+    Split.VAL: ("val", "valid", "validation", "dev"),
+    Split.TEST: ("test", "testing", "holdout"),
+    Split.LEFT_OUT: ("left_out", "left out", "none", "na", "n/a", "nan", "null"),
+}
+_MOST_STRATA = 1000
 
 
 def split(
@@ -36,41 +49,163 @@ def split(
     block: float | None = None,
     subset: float = 1.0,
     replace: bool = False,
+    like: StoreLike | None = None,
+    group: str | None = None,
+    stratify: str | None = None,
+    column: str | None = None,
 ) -> dict[str, int]:
     """Save a split of the rows that have pixels, and return how many rows each part got.
 
-    `fractions` are those of train, val and test. `subset` uses only that share of the rows.
-    `block` splits by squares of so many metres, and leaves out the rows that would put ground in
-    two parts. A split that came with the dataset stays unless `replace` is given.
+    Args:
+        fractions: Those of train, val and test.
+        block: Split by squares of so many metres, and leave out rows that would put ground in two
+            parts.
+        subset: Use only this share of the rows.
+        replace: Replace a split that came with the dataset.
+        like: An older store. Its rows keep their parts, and new ones join by its rule.
+        group: Keep rows together that have one value in this column.
+        stratify: Divide each class of this column by the fractions.
+        column: Take each row's part from this column.
     """
-    shares = _checked(fractions, block, subset)
-    how: dict[str, Any] = {"method": "random" if block is None else "block"}
-    how |= {"fractions": shares.tolist(), "seed": whole_number("seed", seed, 0), "subset": subset}
+    shares, seed = _checked(fractions, block, subset), whole_number("seed", seed, 0)
+    asked: How = {"fractions": shares.tolist(), "seed": seed, "subset": float(subset)}
+    asked |= {"block": block and float(block), "group": group, "stratify": stratify}
+    asked = {k: v for k, v in (asked | {"column": column}).items() if v != _USUAL.get(k)}
+    if column is not None and (like is not None or asked.keys() - {"column", "block"}):
+        raise InputError("--column gives each row's part, so only --block goes with it.")
     store = refreshed(store)
-    present = store.attributes["splits"].get(store.split_id, {})
-    if present.get("method") == "dataset" and not replace:
+    updates.require_writable(store)
+    if _rule_of(store).get("method") == "dataset" and not replace:
         message = (
             f"{store.path} came with its own split, which is kept. Use --replace to change it."
         )
-        if (tuple(fractions), seed, block, subset) != (_FRACTIONS, _SEED, None, 1.0):
+        if asked or like is not None:
             raise InputError(message)
         log.warning(message)
         return code_counts(store, "split")
-    rows = shuffled(split_rows(store, "all"), seed)
-    rows = rows[: max(1, round(len(rows) * subset))]
-    codes, ground = np.full(len(store), Split.LEFT_OUT, np.uint8), footprints(store, np.sort(rows))
-    if block is None:
-        codes[rows] = np.repeat(np.arange(3), _counts(len(rows), shares))
-        how["leaking"] = _count_leaks(ground, codes[ground.rows])
-    else:
-        _require_places(store, len(ground.rows), len(rows))
-        parts = _deal_blocks(ground.blocks(block), shares, seed)
-        how |= {"block": float(block), "buffer": _leave_out_buffer(ground, parts)}
-        codes[ground.rows] = parts
-    updates.save_split(store, codes, how | {"subset": float(subset)})
+    split_rows(store, "all")
+    codes, how = np.full(len(store), FREE, np.uint8), _USUAL | asked
+    if like is not None:
+        codes, rule = _inherited(store, opened(like))
+        how = _USUAL | rule | asked
+    how = _deal(store, codes, how)
+    updates.save_split(store, codes, how)
     counts = code_counts(store, "split")
-    _warn_of_result(store, counts, shares, block)
+    _warn_of_result(store, counts, how)
     return counts
+
+
+def extend_split(store: Store, old: Store) -> None:
+    """Have the rows that were appended to `old` join its split."""
+    codes = np.full(len(store), FREE, np.uint8)
+    codes[: len(old)] = old["split"][:]
+    how = _deal(store, codes, _rule_of(old), firm=np.arange(len(store)) < len(old))
+    updates.save_split(store, codes, how)
+    counts = np.bincount(codes[len(old) :], minlength=256)
+    parts = (f"{counts[part]:,} {part.name.lower().replace('_', ' ')}" for part in Split)
+    log.info("The new rows join the split: %s.", ", ".join(parts))
+
+
+def _rule_of(store: Store) -> How:
+    return store.attributes["splits"].get(store.split_id, {})
+
+
+def _inherited(store: Store, old: Store) -> tuple[Array, How]:
+    if "split" not in old:
+        raise InputError(f"--like: {old.path} has no split. Run `chipmill split` on it first.")
+    before, places = np.where(with_pixels(old), old["split"][:], FREE), same_rows(store, old)
+    codes = np.where(places >= 0, before[places], FREE).astype(np.uint8)
+    if not (kept := int((codes[with_pixels(store)] != FREE).sum())):
+        raise InputError(
+            f"--like: no row of {store.path} is in {old.path}, by its place or its columns."
+        )
+    log.info("As in %s: %s.", old.path, counted(kept, "row"))
+    rule = _rule_of(old)
+    if "fractions" not in rule or ("column" in rule and rule["column"] not in store.table_columns):
+        counts = np.bincount(before, minlength=3)[:3]
+        rule = {key: value for key, value in rule.items() if key == "block"}
+        rule["fractions"] = (counts / max(1, counts.sum())).tolist()
+    return codes, rule
+
+
+def _deal(store: Store, codes: Array, how: How, firm: Bools | None = None) -> How:
+    """Fill in the free codes, and return the record of the split. `firm` rows never change."""
+    how = {key: value for key, value in how.items() if key not in ("leaking", "buffer", "method")}
+    method = next((key for key in ("column", "block", "group") if key in how), "random")
+    codes[~with_pixels(store)] = Split.LEFT_OUT
+    settled, buffer = codes < FREE, 0
+    if "column" in how:
+        codes[codes == FREE] = _from_column(store, how["column"])[codes == FREE]
+    rows = shuffled(np.flatnonzero(codes == FREE), how["seed"])
+    kept = max(not settled.any(), round(len(rows) * how["subset"]))
+    codes[rows[kept:]], rows = Split.LEFT_OUT, rows[:kept]
+    ground = footprints(store, np.flatnonzero(codes <= FREE))
+    if "block" in how:
+        _leave_out_unplaced(store, codes, ground, settled)
+    shares = np.array(how["fractions"])
+    if settled.any() or "group" in how or "stratify" in how:
+        dealing.deal_free(codes, _ties(store, ground, how), ground, shares, how["seed"])
+    elif method == "block":
+        codes[ground.rows] = dealing.deal_blocks(ground.blocks(how["block"]), shares, how["seed"])
+    else:
+        codes[rows] = dealing.deal_rows(len(rows), shares)
+    if settled.any() and (method != "column" or "block" in how):
+        buffer = dealing.part_ground(ground, codes, settled)
+    if "block" not in how:
+        found = {"leaking": _count_leaks(ground, codes[ground.rows])}
+    else:
+        found = {"buffer": buffer + dealing.part_ground(ground, codes, firm)}
+    return {"method": method, **how, **found}
+
+
+def _ties(store: Store, ground: Footprints, how: How) -> Ties:
+    groups = units = rows = np.arange(len(store))
+    if "group" in how:
+        ids = read_classes(store, how["group"], "--group").values
+        _, first, members = np.unique(
+            np.where(ids < 0, -1 - rows, ids), return_index=True, return_inverse=True
+        )
+        groups = units = first[members]
+    if "block" in how:
+        # A group goes with the block of its first row, or far-flung groups would join all blocks.
+        order = np.argsort(ground.rows)
+        blocks = np.unique(ground.blocks(how["block"])[order], return_inverse=True)[1]
+        placed, first = np.unique(groups[ground.rows[order]], return_index=True)
+        of_group = np.full(len(store), blocks.max(initial=0) + 1)
+        of_group[placed] = blocks[first]
+        units = of_group[groups]
+    strata = _strata(store, how["stratify"]) if "stratify" in how else np.zeros_like(rows)
+    return Ties(groups=groups, units=units, strata=strata)
+
+
+def _strata(store: Store, name: str) -> Ints:
+    label = read_classes(store, name, "--stratify")
+    ids, count = label.values, len(label.classes or ())
+    if label.measured or (label.numeric and count > _MOST_STRATA):
+        numbers = np.array(label.classes, float)[ids]
+        edges = np.quantile(numbers[ids >= 0], np.arange(1, 10) / 10)
+        return np.where(ids < 0, 0, 1 + np.searchsorted(edges, numbers))
+    if count > 10 and 2 * count > len(store):
+        raise InputError(
+            f"--stratify: {name} has {count:,} values in {len(store):,} rows, which are too many "
+            "to be classes. To keep rows with one value together, use --group."
+        )
+    return ids + 1
+
+
+def _from_column(store: Store, name: str) -> Array:
+    label = read_classes(store, name, "--column")
+    parts = {word: code for code, words in _WORDS.items() for word in words}
+    codes = [parts.get(word.casefold(), FREE) for word in label.classes or ()]
+    found = np.array([*codes, Split.LEFT_OUT], np.uint8)[label.values]
+    if len(odd := np.flatnonzero((found == FREE) & with_pixels(store))):
+        raise InputError(
+            f"--column: {name} is {(label.classes or [])[label.values[odd[0]]]!r} at SEQ {odd[0]}. "
+            "Each cell must be train, val, test or empty. For folds or sites, use --group."
+        )
+    if not (found[with_pixels(store)] < FREE).any():
+        raise InputError(f"--column: {name} names no split for any row with pixels.")
+    return found
 
 
 def _checked(fractions: Any, block: Any, subset: Any) -> Floats:
@@ -94,78 +229,44 @@ def _checked(fractions: Any, block: Any, subset: Any) -> Floats:
     return np.append(shares, [0.0] * (3 - len(shares)))
 
 
-def _counts(total: int, shares: Floats) -> Ints:
-    """Round the shares of a total so that they add up: the largest remainders go up."""
-    exact = total * shares / shares.sum()
-    counts = np.floor(exact).astype(np.int64)
-    counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
-    return counts
-
-
 def _count_leaks(ground: Footprints, parts: Array) -> int:
     leaking = sum(
-        int(ground.touching(parts == part, parts != part).sum()) for part in (Split.VAL, Split.TEST)
+        int(ground.touching(parts == part, (parts != part) & (parts < FREE)).sum())
+        for part in (Split.VAL, Split.TEST)
     )
     if leaking:
         log.warning(
             "%s of the %s in val and test share ground with a row of another split, so scores on "
             "them will flatter a model. Use --block METRES to keep the splits apart.",
             f"{leaking:,}",
-            counted(int((parts != Split.TRAIN).sum()), "row"),
+            counted(int(np.isin(parts, (Split.VAL, Split.TEST)).sum()), "row"),
         )
     return leaking
 
 
-def _require_places(store: Store, placed: int, total: int) -> None:
-    if not placed:
+def _leave_out_unplaced(store: Store, codes: Array, ground: Footprints, settled: Bools) -> None:
+    if not len(ground.rows):
         raise InputError(
             f"The rows of {store.path} have no georeference, so they cannot be split by ground "
             "blocks. Leave out --block."
         )
-    if placed < total:
-        log.warning("Left out, for want of a georeference: %s.", counted(total - placed, "row"))
+    unplaced = (codes <= FREE) & ~settled
+    unplaced[ground.rows] = False
+    if unplaced.any():
+        codes[unplaced] = Split.LEFT_OUT
+        log.warning("Left out, for want of a georeference: %s.", counted(unplaced.sum(), "row"))
 
 
-def _deal_blocks(blocks: Ints, shares: Floats, seed: int) -> Array:
-    """Return each row's part. A few uneven blocks are shuffled several times, for the best fit."""
-    _, members, sizes = np.unique(blocks, return_inverse=True, return_counts=True)
-    shares = shares / shares.sum()
-
-    def deal(attempt: int) -> Array:
-        order, parts = (
-            shuffled(np.arange(len(sizes)), seed, attempt),
-            np.empty(len(sizes), np.uint8),
-        )
-        middles = (np.cumsum(sizes[order]) - sizes[order] / 2) / len(blocks)
-        parts[order] = np.searchsorted(np.cumsum(shares)[:2], middles, side="right")
-        return parts
-
-    def misfit(parts: Array) -> tuple[int, float]:
-        got = np.bincount(parts, sizes, 3) / len(blocks)
-        return int(((got == 0) & (shares > 0)).sum()), float(np.abs(got - shares).sum())
-
-    attempts = range(1, 1 + (_TRIES if len(sizes) < _FEW_BLOCKS else 1))
-    return min(map(deal, attempts), key=misfit)[members]
-
-
-def _leave_out_buffer(ground: Footprints, parts: Array) -> int:
-    """Of two rows that overlap, the one in the larger part gives way."""
-    kept = np.zeros(len(parts), bool)
-    for part in np.argsort(np.bincount(parts, minlength=3), kind="stable"):
-        parts[ground.touching(parts == part, kept)] = Split.LEFT_OUT
-        kept |= parts == part
-    return int((~kept).sum())
-
-
-def _warn_of_result(
-    store: Store, counts: dict[str, int], shares: Floats, block: float | None
-) -> None:
-    got = np.array([counts[name] for name in SPLITS])
-    if block is not None and (np.abs(got / got.sum() - shares) > 0.05).any():
+def _warn_of_result(store: Store, counts: dict[str, int], how: How) -> None:
+    got, method = np.array([counts[name] for name in SPLITS]), how["method"]
+    shares = got / max(1, got.sum()) if method == "column" else np.array(how["fractions"])
+    if method != "random" and (np.abs(got / max(1, got.sum()) - shares) > 0.05).any():
         log.warning(
-            "The split is %s, far from what was asked. Choose blocks much larger than a chip, yet "
-            "small enough to be many.",
-            "/".join(f"{share:.0%}" for share in got / got.sum()),
+            "The split is %s, far from what was asked. %s",
+            "/".join(f"{share:.0%}" for share in got / max(1, got.sum())),
+            "Choose blocks much larger than a chip, yet small enough to be many."
+            if method == "block"
+            else "There are too few groups, or some are too large.",
         )
     for name, share in zip(SPLITS, shares, strict=True):
         if share and not counts[name]:

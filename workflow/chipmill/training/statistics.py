@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from chipmill.store.writing import drafted
 import logging
 import os
 from collections import Counter
@@ -79,7 +80,7 @@ class Statistics:
         with disk_errors(path):
             path.mkdir(parents=True, exist_ok=True)
             for name in ("mean", "std"):
-                with replacing(path / f"{name}.npy") as new, new.open("wb") as file:
+                with drafted(path / f"{name}.npy") as new, new.open("wb") as file:
                     np.save(file, getattr(self, name))
 
 
@@ -107,7 +108,9 @@ def stats(
     labels = [f for f in named_fields(store, fields) if f.role == "mask" and f.is_picture]
     counted = {f.name: class_counts(store, f, rows, count_nodata) for f in labels}
     classes = {name: counts for name, counts in counted.items() if counts is not None}
-    for entry in entries if save else ():
+    if save and store.read_only:
+        log.warning("%s is read-only, so the statistics are not saved.", store.path)
+    for entry in entries if save and not store.read_only else ():
         name = f"{entry['field']}/{split}"
         if (old := store.attributes["statistics"].get(name)) and is_stale(store, old):
             log.info("Replacing the stale statistics of %s, from an earlier split.", entry["field"])

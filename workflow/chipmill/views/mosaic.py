@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from chipmill.store.writing import drafting
+from chipmill.errors import path_of
+from chipmill.store.reading import as_store
 import logging
 import os
 import tempfile
@@ -83,8 +86,8 @@ def mosaic(
     value or vector for the whole chip. `trim` pixels are left off each side of a chip. Where chips
     overlap, floats are averaged, and integers come from the chip whose centre is nearest.
     """
-    store = store if isinstance(store, Store) else Store(store)
-    if Path(out).expanduser().resolve().is_relative_to(store.path):
+    store = as_store(store)
+    if path_of(out, "out").resolve().is_relative_to(str(store.path)):
         raise InputError(f"{out} is inside the store. Choose another output.")
     frames, like = frames_of(store), next((f for f in store.fields.values() if f.is_picture), None)
     rows = np.flatnonzero(with_pixels(store) & (frames.system >= 0))
@@ -102,7 +105,7 @@ def mosaic(
     values = _values(store, field_or_array, like)
     target = output_file(out, [".tif", ".tiff"], overwrite=overwrite)
     layout = _Layout(frames[rows], size, trim, store.attributes.get("area", ()))
-    with disk_errors(target), tempfile.TemporaryDirectory(".tmp", ".", target.parent) as folder:
+    with disk_errors(target), drafting(target) as folder:
         try:
             _write(layout, values, rows, Path(folder, "draft.tif"), target)
         except Exception as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from chipmill.store.writing import drafting
 import logging
 import math
 import os
@@ -150,8 +151,8 @@ def write_preview(
     with (
         disk_errors(target),
         _gdal(target),
-        tempfile.TemporaryDirectory(prefix=f".{target.name[:100]}.", dir=target.parent) as scratch,
-        replacing(target, Path(scratch)) as finished,
+        drafting(target) as scratch,
+        replacing(target, scratch) as finished,
     ):
         draft = Path(scratch, "draft.tif")
         _write_draft(picture, draft, decoder)

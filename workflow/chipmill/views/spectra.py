@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from chipmill.store.writing import drafted
 import logging
 import math
 import os
@@ -84,7 +85,7 @@ def spectral_table(
     found = sorted((r for r in results if isinstance(r, list)), key=lambda rows: str(rows[0][0]))
     rows = [row for rows in found for row in rows]
     if target and rows:
-        with disk_errors(target), replacing(target) as path:
+        with disk_errors(target), drafted(target) as path:
             write_csv(path, [_COLUMNS, *rows])
     if failures:
         saved = f" {target} holds the rest." if target and rows else ""

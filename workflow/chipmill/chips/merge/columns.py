@@ -46,10 +46,11 @@ def _undated(plan: Plan) -> Bools:
     return np.isnat(days) if timed and days is not None else np.zeros(len(plan.samples.seq), bool)
 
 
-def user_table(plan: Plan) -> pa.Table:
+def user_table(samples: Samples) -> pa.Table:
     """Return the user's columns in SEQ order; unused rows are null."""
-    places = by_seq(plan, np.arange(len(plan.samples.seq)), -1)
-    table = plan.samples.columns.replace_schema_metadata()
+    places = np.full(int(samples.seq.max()) + 1, -1)
+    places[samples.seq] = np.arange(len(samples.seq))
+    table = samples.columns.replace_schema_metadata()
     if not table.num_columns or np.array_equal(places, np.arange(len(table))):
         return table
     used = pa.py_buffer(np.packbits(places >= 0, bitorder="little"))

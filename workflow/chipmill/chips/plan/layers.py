@@ -119,6 +119,10 @@ class LayerPlan:
     def layer(self) -> Layer:
         return self.source.layer
 
+    def require_cover(self, samples: Samples) -> None:
+        if not self.under.any():
+            raise InputError(_covers_nothing(self.source, samples, any(map(len, self.near))))
+
     def rows_of(self, number: int, samples: Samples, recipe: Recipe) -> tuple[Ints, Ints]:
         """Return the table rows that a capture serves, and their steps."""
         marked = np.zeros(len(self.under), bool)
@@ -139,7 +143,7 @@ def plan_layer(
     recipe: Recipe,
     reach: float,
 ) -> LayerPlan:
-    """Find the samples within `reach` metres of a source. Raises `InputError` if there are none."""
+    """Find the samples within `reach` metres of a source."""
     under = np.zeros(len(samples.seq), bool)
     plan = LayerPlan(source=source, under=under)
     if source.captures:
@@ -161,8 +165,6 @@ def plan_layer(
         for crs, points in placed:
             features = source.features
             under[points] = not features or _near_features(features, samples, crs, points, reach)
-    if not under.any():
-        raise InputError(_covers_nothing(source, samples, any(map(len, plan.near))))
     return plan
 
 

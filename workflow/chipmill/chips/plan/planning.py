@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from collections.abc import Mapping
+from chipmill.model.records import SceneRecord
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -45,6 +48,15 @@ class Plan:
     layers: tuple[LayerPlan, ...] = ()
     area: list[dict[str, Any]] = field(default_factory=list)  # its pixels' bounds, by lattice
     schema: Schema
+    # From a store that is appended to: scenes' thresholds by number, and its rows with pixels.
+    settled: Mapping[int, SceneRecord] = field(default_factory=dict)
+    usable: Bools | None = None
+
+    def recipe_for(self, scene: int) -> Recipe:
+        """A scene whose thresholds are settled is read around its chips alone."""
+        if scene not in self.settled:
+            return self.recipe
+        return replace(self.recipe, layer=replace(self.recipe.layer, scale="fixed"))
 
     @property
     def covered(self) -> Bools:
@@ -64,12 +76,17 @@ def make_plan(
     *,
     skip_unreadable: bool = False,
     allow_mixed_pixel_sizes: bool = False,
+    frames: Frames | None = None,
+    may_miss: Collection[str] = (),
 ) -> Plan:
-    """Raise InputError with every problem at once. With an `area`, `samples` only stand for it."""
-    recipe, frames = found.recipe, None
+    """Raise InputError with every problem at once. With an `area`, `samples` only stand for it.
+
+    `frames` are any that a store has fixed. The layers in `may_miss` need not cover a sample.
+    """
+    recipe, fixed = found.recipe, frames is not None
     spans: list[dict[str, Any]] = []
     grounds = [(s.crs, s.grid) for s in found.scenes if s.crs and s.grid]
-    if not recipe.layer.bands:
+    if not recipe.layer.bands and not fixed:
         sources = _led_by_a_raster(sources, recipe, samples)
         grounds = sources[0].grounds
     if area:
@@ -92,7 +109,7 @@ def make_plan(
                 skip_unreadable=skip_unreadable,
                 allow_mixed_pixel_sizes=allow_mixed_pixel_sizes,
             )
-        elif not (allow_mixed_pixel_sizes or recipe.resolution):
+        elif not (allow_mixed_pixel_sizes or recipe.resolution or fixed):
             problems += framing.mixed_pixel_sizes(_pixels_in_use(sources[0], frames))
     except InputError as error:
         problems += error.problems
@@ -102,6 +119,8 @@ def make_plan(
         try:
             if everyone:
                 layers.append(plan_layer(source, samples, everyone, placed, recipe, max(reach, 1)))
+                if source.layer.name not in may_miss:
+                    layers[-1].require_cover(samples)
         except InputError as error:
             problems += error.problems
     if not problems and frames is not None and (frames.system < 0).all():

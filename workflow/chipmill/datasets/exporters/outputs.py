@@ -2,6 +2,16 @@
 
 from __future__ import annotations
 
+import json
+from typing import Any, cast
+from chipmill.datasets.exporters import copies
+from chipmill.errors import ChipmillError, WorkError, bullets
+from chipmill.store.layout import COPY, METADATA
+from chipmill.store.locations import Location, Url, location
+from chipmill.store.reading import is_copy
+from chipmill.store.verify import damaged_files
+from chipmill.store.writing import drafted, drafting
+from chipmill.store.reading import as_store
 import os
 import re
 import shutil
@@ -18,7 +28,10 @@ from chipmill.store.reading import Store
 from chipmill.store.writing import check_space, disk_errors, replacing, sync, unique
 
 _FILES = ("npz", "npy", "parquet", "gpkg")
-_FORMATS = (*_FILES, "tfrecord", "geotiff")
+_COPIES = ("zarr", "store")
+_FORMATS = (*_FILES, "tfrecord", "geotiff", *_COPIES)
+# Marks a copy in object storage while it is being written.
+_UNFINISHED = "chipmill-unfinished"
 
 
 def export(
@@ -35,11 +48,22 @@ def export(
     """Write a store, or some of it, for other programs. Memory use is bounded.
 
     `out` is a `.npz`, `.npy`, `.parquet` or `.gpkg` file, or a folder for the `format` "tfrecord"
-    or "geotiff". `split` and `rows` (SEQ numbers) choose rows; `fields` chooses arrays.
+    or "geotiff". "zarr" is a compressed copy to share, in a folder or at a URL, and "store" makes
+    an ordinary store of one. `split` and `rows` (SEQ numbers) choose rows; `fields` chooses arrays.
     """
-    store = store if isinstance(store, Store) else Store(store)
-    target = _target(out, store)
-    kind = _format(format, target)
+    store, place = as_store(store), location(out, "out")
+    kind = _format(format, place)
+    if kind in _COPIES and (split is not None or rows is not None):
+        raise InputError(f"--format {kind} keeps every row in its place, with the split.")
+    if isinstance(place, Url):
+        if kind != "zarr":
+            raise InputError("The output of an export must be a path, not a URL, but for --format zarr.")
+        _upload(store, _root(store, fields), place, overwrite)
+        return cast("Path", place)
+    target = _target(place, store)
+    if kind in _COPIES:
+        _copy(store, _root(store, fields), target, kind, overwrite)
+        return target
     if records_per_file < 1:
         raise InputError(f"--records-per-file must be at least 1, not {records_per_file}.")
     selection = select(store, split=split, rows=rows, fields=fields)
@@ -53,15 +77,15 @@ def export(
     with disk_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         if kind in ("npz", "npy"):
-            with replacing(target) as path:
+            with drafted(target) as path:
                 (arrays.write_npz if kind == "npz" else arrays.write_npy)(selection, path)
         elif kind == "parquet":
-            with replacing(target) as path:
+            with drafted(target) as path:
                 tables.write_parquet(selection, path)
         elif kind == "gpkg":
             # GDAL wants the suffix, and keeps a journal beside the file.
-            with tempfile.TemporaryDirectory(".tmp", ".", target.parent) as scratch:
-                tables.write_package(selection, path := Path(scratch, "rows.gpkg"), "rows")
+            with drafting(target) as scratch:
+                tables.write_package(selection, path := scratch / "rows.gpkg", "rows")
                 sync(path)
                 path.replace(target)
         else:
@@ -73,11 +97,68 @@ def export(
     return target
 
 
-def _target(out: str | os.PathLike[str], store: Store) -> Path:
-    if "://" in str(out):
-        raise InputError("The output of an export must be a path, not a URL.")
-    target = Path(out).expanduser().resolve()
-    if target.is_relative_to(store.path):
+def _root(store: Store, fields: Sequence[str] | None) -> dict[str, Any]:
+    names = select(store, split=None, rows=None, fields=fields).names
+    if not (kept := [name for name in names if name in store.fields]):
+        raise InputError(f"--fields names no field. {store.path} has: {', '.join(store.fields)}.")
+    return copies.kept_root(store, kept)
+
+
+def _copy(store: Store, root: dict[str, Any], target: Path, kind: str, overwrite: bool) -> None:
+    if not is_copy(target):
+        _check_folder(target, "", overwrite)
+    elif not overwrite:
+        raise InputError(f"{target} holds an earlier export. Choose another, or pass --overwrite.")
+    if kind == "store":
+        check_space(target, copies.copied_bytes(store, root))
+    else:
+        _require_sound(store, root)
+    with disk_errors(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _replacing_folder(target) as folder:
+            if kind == "store":
+                copies.write_store(store, root, folder)
+            else:
+                (folder / METADATA).write_bytes(copies.write_shared(store, root, folder))
+
+
+def _require_sound(store: Store, root: dict[str, Any]) -> None:
+    nodes = root["consolidated_metadata"]["metadata"]
+    names = {name for name in store.checksums if name.rpartition("/")[0] in nodes}
+    if not store.read_only and (faults := damaged_files(store, names)):
+        raise WorkError(f"{store.path} is damaged, so it is not shared:\n{bullets(faults)}")
+
+
+def _upload(store: Store, root: dict[str, Any], place: Url, overwrite: bool) -> None:
+    """Objects cannot be renamed. So the root comes last, and a mark shows what may be cleared."""
+    from fsspec.core import url_to_fs
+
+    if place.scheme in ("http", "https") or place == store.path:
+        raise InputError(f"{place} cannot be written to. Give a path, or a new place in a bucket.")
+    try:
+        files, top = url_to_fs(place.address, use_listings_cache=False, **place.options())
+        mark, last = f"{top}/{_UNFINISHED}", f"{top}/{METADATA}"
+        if before := files.find(top):
+            is_ours = last in before and COPY in json.loads(files.cat_file(last))["attributes"]
+            if not is_ours and mark not in before:
+                raise InputError(f"{place} holds what is no export, so it is never replaced.")
+            if is_ours and not overwrite and mark not in before:
+                raise InputError(f"{place} holds an earlier export. Pass --overwrite to replace it.")
+        _require_sound(store, root)
+        files.pipe_file(mark, b"Run the export again to finish it.\n")
+        for names in ([last], [name for name in before if name not in (mark, last)]):
+            if names and names[0] in before:
+                files.rm(names)
+        files.pipe_file(last, copies.write_shared(store, root, place))
+        files.rm_file(mark)
+    except ChipmillError:
+        raise
+    except Exception as error:  # each kind of storage has errors of its own
+        raise WorkError(f"Could not write {place}: {place.reason(error)}.") from None
+
+
+def _target(target: Path, store: Store) -> Path:
+    if target.is_relative_to(str(store.path)):
         raise InputError(f"{target} is inside the store. Choose another output.")
     parent = next((folder for folder in target.parents if os.path.exists(folder)), target)  # noqa: PTH110
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
@@ -85,13 +166,13 @@ def _target(out: str | os.PathLike[str], store: Store) -> Path:
     return target
 
 
-def _format(given: str | None, target: Path) -> str:
-    suffix = target.suffix.lower().removeprefix(".")
-    kind = suffix if given is None else given.lower()
-    if given is None and kind not in _FILES:
+def _format(given: str | None, target: Location) -> str:
+    suffix = Path(target.name).suffix.lower().removeprefix(".")
+    kind = suffix if given is None else str(given).lower()
+    if given is None and kind not in (*_FILES, "zarr"):
         raise InputError(
             f"{target}: name a .npz, .npy, .parquet or .gpkg file, or a folder with --format "
-            "tfrecord or geotiff."
+            "zarr, tfrecord or geotiff."
         )
     if kind not in _FORMATS:
         raise InputError(f"There is no format {given!r}. Choose from: {', '.join(_FORMATS)}.")
@@ -126,16 +207,12 @@ def _check_folder(target: Path, ours: str, overwrite: bool) -> None:
 
 @contextmanager
 def _replacing_folder(target: Path) -> Iterator[Path]:
-    new, old = (unique(target.parent, f"{target.name[:100]}.") for _ in range(2))
-    new.mkdir()
-    try:
+    with drafting(target) as scratch:
+        (new := scratch / "new").mkdir()
         yield new
-        for entry in (*new.iterdir(), new):
+        for entry in (*new.rglob("*"), new):
             sync(entry)
         if target.exists():
-            target.rename(old)
+            target.rename(scratch / "old")
         new.rename(target)
         sync(target.parent)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(new, ignore_errors=True)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from chipmill.store.writing import drafted
+from chipmill.errors import path_of
+from chipmill.store.reading import as_store
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -34,9 +37,9 @@ _CALLOUTS = {
 }
 
 
-def write_report(
+def report(
     store: Store | str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] = "report.html",
     *,
     id_column: str | None = None,
     label: str | None = None,
@@ -47,13 +50,13 @@ def write_report(
 
     `id_column` names each chip and `label` holds its class; by default both are guessed.
     """
-    store = store if isinstance(store, Store) else Store(store)
-    path = Path(out).expanduser()
-    if path.resolve().is_relative_to(store.path):
+    store = as_store(store)
+    path = path_of(out, "out")
+    if path.resolve().is_relative_to(str(store.path)):
         raise InputError(f"{path} is inside the store. Choose another output.")
     target = output_file(out, [".html", ".htm"], overwrite=overwrite or _is_report(path))
     page = _render({"name": title or store.path.name, **_contents(store, id_column, label)})
-    with disk_errors(target), replacing(target) as temporary:
+    with disk_errors(target), drafted(target) as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
     return target
 

@@ -9,8 +9,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import typer
-
 from chipmill import progress
 
 
@@ -33,6 +31,8 @@ class _Lines(logging.Handler):
 def _write(message: str, lead: str = "", colour: str | None = None) -> None:
     if sys.stderr.isatty():
         if lead and not os.environ.get("NO_COLOR"):
+            import typer
+
             lead = typer.style(lead, fg=colour, bold=True)
         # While a bar is live this stream is rich's, which keeps the line above the bar.
         sys.stderr.write(f"{lead}{message}\n")
@@ -81,3 +81,26 @@ def attached(*, debug: bool) -> Iterator[None]:
         progress.display.reset(token)
         logger.setLevel(level)
         logger.removeHandler(handler)
+
+
+def in_notebook() -> bool:
+    """Tell whether IPython runs this, in a notebook or a terminal."""
+    return "IPython" in sys.modules and sys.modules["IPython"].get_ipython() is not None
+
+
+@contextmanager
+def printed() -> Iterator[None]:
+    """Print the log and the progress as plain lines, as a notebook shows them best."""
+    logger, handler = logging.getLogger("chipmill"), logging.StreamHandler(sys.stdout)
+    handler.addFilter(lambda record: record.levelno < logging.WARNING)
+    level, propagate, warnings = logger.level, logger.propagate, _Lines()
+    warnings.setLevel(logging.WARNING)
+    logger.handlers += [handler, warnings]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.handlers = [each for each in logger.handlers if each not in (handler, warnings)]
+        logger.setLevel(level)
+        logger.propagate = propagate

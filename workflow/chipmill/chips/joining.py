@@ -1,0 +1,165 @@
+"""An append's end: a store, the chips of its new rows and its new layers become one store."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from chipmill.errors import WorkError, bullets
+from chipmill.model.arrays import Array, Ints
+from chipmill.model.frames import GRID_COLUMNS, Frames
+from chipmill.model.recipe import Recipe
+from chipmill.model.records import SceneRecord, scene_records
+from chipmill.runtime.threads import in_threads
+from chipmill.store.growing import Growth, grown, write_joined
+from chipmill.store.layout import Layout
+from chipmill.store.places import centres_of, frames_of
+from chipmill.store.reading import Store
+from chipmill.store.staging import Contents
+from chipmill.store.verify import damaged_files
+
+_OF_FRAMES = ("epsg", "frame_crs", *GRID_COLUMNS)
+_MEANING = ("grid", "offsets", "quantification", "thresholds", "error")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pieces:
+    old: Store
+    rows: Store | None  # the new rows, from SEQ 0, with every layer
+    layers: Store | None  # the old rows, with the new layers alone
+
+    @property
+    def all(self) -> list[Store]:
+        return [store for store in (self.old, self.layers, self.rows) if store is not None]
+
+    @property
+    def by_rows(self) -> list[Store]:
+        return [store for store in (self.old, self.rows) if store is not None]
+
+
+def join(
+    pieces: Pieces, recipe: Recipe, table: pa.Table | None, items: bytes, growth: Growth
+) -> Store:
+    old = pieces.old
+    # What is not a field is written anew, and so must be sound.
+    names = {name for name in old.checksums if name.partition("/")[0] not in old.fields}
+    if faults := damaged_files(old, names):
+        raise WorkError(f"{old.path} is damaged, so nothing is added:\n{bullets(faults)}")
+    staging = growth.stage(grown(old.schema, sum(map(len, pieces.by_rows)), recipe.outputs))
+
+    def write(name: str) -> dict[str, str]:
+        array = Layout.of_field(staging.schema, staging.schema.field(name))
+        head = old if name in old.fields or pieces.layers is None else pieces.layers
+        (folder := staging.store / name).mkdir()
+        return dict(write_joined(array, head, (pieces.rows or head)[name].read, folder))
+
+    written = in_threads(write, [field.name for field in recipe.outputs])
+    records, numbers = _records(pieces)
+    frames = _frames(pieces)
+    contents = Contents(
+        written={name: checksum for files in written for name, checksum in files.items()},
+        columns=dict(_columns(pieces, frames, numbers)),
+        time=next((store["time"][:] for store in pieces.all if "time" in store), None),
+        table=table,
+        picks=_picks(pieces),
+        items=items,
+        attributes=_attributes(pieces, records, frames),
+        run=_run(pieces),
+    )
+    return growth.publish(staging, contents)
+
+
+def _records(pieces: Pieces) -> tuple[list[SceneRecord], Ints]:
+    """Return all the scenes, and the place among them of each that the new rows have."""
+    records, numbers = scene_records(pieces.old.attributes), []
+    places: dict[str, list[int]] = {}
+    for number, record in enumerate(records):
+        places.setdefault(record.scene_id, []).append(number)
+    for new in scene_records(pieces.rows.attributes) if pieces.rows else ():
+        for number in (versions := places.get(new.id, [])):
+            old = records[number]
+            if not (old.rows and new.rows) or all(getattr(old, n) == getattr(new, n) for n in _MEANING):
+                records[number] = replace(old if old.rows else new, id=old.id, rows=old.rows + new.rows)
+                break
+        else:
+            # A scene whose files have changed since means something else for the old rows.
+            number = len(records)
+            records.append(replace(new, id=f"{new.id} #{len(versions) + 1}" if versions else new.id))
+        numbers.append(number)
+    return records, np.array([*numbers, -1], np.int32)
+
+
+def _frames(pieces: Pieces) -> Frames:
+    parts = list(map(frames_of, pieces.by_rows))
+    systems = list(dict.fromkeys(crs for part in parts for crs, _ in part.by_system()))
+
+    def renumbered(part: Frames) -> Ints:
+        places = [systems.index(crs) if crs in systems else -1 for crs in part.systems]
+        return np.array([*places, -1], np.int16)[part.system]
+
+    grids = {name: np.concatenate([getattr(part, name) for part in parts]) for name in GRID_COLUMNS}
+    return Frames(system=np.concatenate(list(map(renumbered, parts))), systems=systems, **grids)
+
+
+def _columns(pieces: Pieces, frames: Frames, numbers: Ints) -> Iterator[tuple[str, Array]]:
+    old, new = pieces.old, pieces.rows
+    before = {name: old[name][:] for name in old.attributes["columns"]}
+    if "acquired" not in before:  # as in format 1
+        times = [(record.acquired or "NaT")[:19] for record in scene_records(old.attributes)]
+        before["acquired"] = np.array([*times, "NaT"], "M8[s]")[before["scene"]]
+        before["center_lon"], before["center_lat"] = centres_of(old)
+    for name, values in before.items():
+        if name == "epsg":
+            yield from frames.columns.items()
+        elif name not in _OF_FRAMES:
+            more = values[:0] if new is None else new[name][:]
+            yield name, np.concatenate([values, numbers[more] if name == "scene" else more])
+
+
+def _picks(pieces: Pieces) -> pa.Table | None:
+    tables = []
+    for store in pieces.all:
+        if (table := store.picks()) is not None:
+            seq = table["seq"].to_numpy() + (len(pieces.old) if store is pieces.rows else 0)
+            tables.append(table.set_column(0, "seq", pa.array(seq)))
+    return pa.concat_tables(tables, promote_options="permissive") if tables else None
+
+
+def _attributes(pieces: Pieces, records: list[SceneRecord], frames: Frames) -> dict[str, Any]:
+    old = pieces.old.attributes
+    found: dict[str, Any] = {"classes": {}, "layers": {}, "cover": {}}
+    for store in pieces.all:
+        found["classes"] |= store.attributes.get("classes", {})
+        found["layers"] = store.attributes.get("layers", {}) | found["layers"]
+        for name, counts in store.attributes.get("cover", {}).items():
+            found["cover"].setdefault(name, Counter()).update(counts)
+    moves = [each for store in pieces.by_rows for each in store.attributes["points"]["transformations"]]
+    moves = [each for place, each in enumerate(moves) if each not in moves[:place]]
+    found |= {
+        "crs": frames.systems if "frame_crs" in frames.columns else [],
+        "area": old.get("area"),
+        "appended": [*old.get("appended", ()), *[len(pieces.old)] * (pieces.rows is not None)],
+    }
+    always = {"scenes": list(map(asdict, records)), "points": old["points"] | {"transformations": moves}}
+    return always | {name: value for name, value in found.items() if value}
+
+
+def _run(pieces: Pieces) -> Mapping[str, Any]:
+    """The old rows' stamps stand, so that a rerun sees which of their files have changed."""
+    runs = [store.run for store in pieces.all]
+    run = {key: value for key, value in runs[-1].items() if key not in ("id", "cover_stamp")}
+    run.pop("chipmill_version", None)
+    for key in ("scene_stamps", "layer_stamps", "layer_files", "lines"):
+        own = [store.run for store in pieces.by_rows] if key == "lines" else runs
+        if (found := {k: v for each in own[::-1] for k, v in each.get(key, {}).items()}) or key in runs[0]:
+            run[key] = found
+    if pieces.rows is None and "cover_stamp" in runs[0]:
+        run["cover_stamp"] = runs[0]["cover_stamp"]
+    failed = any(record.error for record in scene_records(pieces.old.attributes))
+    run["complete"] = all(each.get("complete", not failed) for each in runs)
+    return run | {"warnings": list({line: 0 for each in runs for line in each.get("warnings", ())})}

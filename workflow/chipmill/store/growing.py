@@ -1,0 +1,146 @@
+"""A store that gains rows or fields. Whole shards are linked, so only what is new is written."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chipmill.errors import InputError, WorkError
+from chipmill.model.arrays import Array
+from chipmill.model.schema import Field, Schema, Split
+from chipmill.store import layout
+from chipmill.store.adding import Entries
+from chipmill.store.arrays import FixedArray, damaged
+from chipmill.store.build import Build
+from chipmill.store.carrying import SavedSplit, carry_over, saved_split
+from chipmill.store.layout import Layout
+from chipmill.store.reading import Store, read_root
+from chipmill.store.staging import Contents, Staging
+from chipmill.store.updates import save_root
+from chipmill.store.writing import ShardFile, discard, link, new_folder, sync, unique, write_json
+
+log = logging.getLogger(__name__)
+
+_PIECE_BYTES = 2**25
+# Shards keep their size until there are so many times as many as a fresh store would have.
+_MOST_EXCESS = 4
+
+
+def grown(before: Schema | Layout, rows: int, fields: tuple[Field, ...]) -> Schema:
+    fresh = Schema.plan(rows, fields)
+    same = replace(fresh, shard_rows=before.shard_rows, chunk_rows=before.chunk_rows)
+    return same if same.shards <= _MOST_EXCESS * max(8, fresh.shards) else fresh
+
+
+def write_joined(
+    array: Layout, head: Store, tail: Callable[[int, int], Array], folder: Path
+) -> Iterator[tuple[str, str]]:
+    """Fill a folder with the rows that `head` has of an array, then those of `tail`, from its 0.
+
+    Yield each file's name and checksum.
+    """
+    old, checksums = head[array.path], head.checksums
+    was, checked = old.layout, set()
+    alike = all(getattr(was, n) == getattr(array, n) for n in ("dtype", "shard_rows", "chunk_rows"))
+    for shard in range(array.shards):
+        name = array.file(shard)
+        if alike and was.rows_in(shard) == array.rows_in(shard):
+            link(head.path / name, folder / Path(name).name)
+            sync(folder / Path(name).name)
+            yield name, checksums[name]
+            continue
+        first, step = shard * array.shard_rows, max(1, _PIECE_BYTES // array.row_bytes)
+        with closing(ShardFile(folder)) as file:
+            for start in range(first, end := first + array.rows_in(shard), step):
+                stop = min(end, start + step)
+                if start < len(old):
+                    last = (min(stop, len(old)) - 1) // was.shard_rows
+                    for own in {*range(start // was.shard_rows, last + 1)} - checked:
+                        _check(head, old, own)
+                        checked.add(own)
+                    file.write(old.read(start, stop).astype(array.dtype, copy=False))
+                if stop > len(old):
+                    file.write(tail(max(0, start - len(old)), stop - len(old)))
+            yield name, file.seal(array, shard)
+            file.move_to(folder / Path(name).name)
+
+
+def _check(store: Store, array: FixedArray, shard: int) -> None:
+    """Copied rows get a fresh checksum, so they must first match their old one."""
+    if array.checksum(shard) != store.checksums[name := array.layout.file(shard)]:
+        raise damaged(store.path / name, "does not match its checksum")
+
+
+class Growth(Build):
+    """The work folder is that of the job which made the store, whatever is being added."""
+
+    def __init__(self, old: Store, join_split: Callable[[Store, Store], None]) -> None:
+        saved = {key: old.attributes[key] for key in ("kind", "recipe", "inputs")}
+        super().__init__(old.path, **saved)
+        self._old, self._join_split = old, join_split
+        if not self._is_our_work():
+            raise InputError(
+                f"{self.work} holds the unfinished work of another job. Finish that, or delete it."
+            )
+
+    def becomes(self, recipe: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
+        self._result = json.loads(json.dumps(self._identity | {"recipe": recipe, "inputs": inputs}))
+
+    def stage(self, schema: Schema, key: str = "") -> Staging:
+        """Nothing of it is worth resuming, so each attempt has its own."""
+        staging = Staging(folder=unique(self.scratch), scratch=self.scratch, schema=schema)
+        staging.store.mkdir(parents=True)
+        return staging
+
+    def _split_after(self, old: Store | None, contents: Contents) -> SavedSplit | None:
+        if old is None or old.attributes["checksums"] != self._old.attributes["checksums"]:
+            raise WorkError(f"{self.out} was changed meanwhile. Run the same command again.")
+        if (found := saved_split(old)) is None:
+            return None
+        more = len(contents.columns["status"]) - len(old)
+        return np.pad(found[0], (0, more), constant_values=Split.LEFT_OUT), found[1]
+
+    def _carry(self, old: Store, new: Store) -> None:
+        carry_over(old, new, self.scratch, appended=True)
+        if len(new) == len(old):
+            return
+        root = read_root(new.path)
+        for name in root["attributes"].get("added", ()):
+            self._lengthen(old, new, name, root)
+        save_root(new, root)
+        new.reload()
+        if not old.split_id:
+            return
+        self._join_split(new, old)
+        root = read_root(new.path)
+        for entry in root["attributes"]["statistics"].values():
+            entry["split_id"] = new.split_id if entry["split_id"] == old.split_id else entry["split_id"]
+        save_root(new, root)
+
+    def _lengthen(self, old: Store, new: Store, name: str, root: dict[str, Any]) -> None:
+        """Give the new rows no data in a field that the user added."""
+        spec, was = old.fields[name], old[name].layout
+        if spec.nodata is None and np.dtype(spec.dtype).kind != "f":
+            dtype, blank = Entries(old[name], name).with_blank()
+            spec = replace(spec, dtype=dtype, nodata=blank)
+        array = Layout.of_field(grown(was, len(new), (spec,)), spec)
+        array = replace(array, attributes=root["consolidated_metadata"]["metadata"][name]["attributes"])
+
+        def blanks(start: int, stop: int) -> Array:
+            value = np.nan if spec.nodata is None else spec.nodata
+            return np.full((stop - start, *spec.fixed_shape), value, spec.dtype)
+
+        discard(new.path / name)
+        with new_folder(new.path / name, self.scratch) as folder:
+            write_json(folder / layout.METADATA, array.metadata())
+            checksums = dict(write_joined(array, old, blanks, folder))
+        root["attributes"]["added"][name] = {"field": asdict(spec), "checksums": checksums}
+        root["consolidated_metadata"]["metadata"][name] = array.metadata()
+        log.info("The new rows have no data in %s, which you added.", name)

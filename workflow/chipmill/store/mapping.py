@@ -1,0 +1,26 @@
+"""Memory maps that hold no file open, since a store may have more shards than a process files."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+
+import numpy as np
+
+_MAP_FIXED = 0x10
+
+
+def map_file(descriptor: int) -> mmap.mmap:
+    """Map a whole file for reading."""
+    if os.name == "nt":
+        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    # Python would keep a copy of the descriptor. So it maps nothing, and the file goes over that.
+    size, overlay = os.fstat(descriptor).st_size, ctypes.CDLL(None, use_errno=True).mmap
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    address = np.frombuffer(mapping, np.uint8).ctypes.data
+    overlay.restype, overlay.argtypes = c_void_p, (c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
+    if overlay(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return mapping

@@ -1,0 +1,50 @@
+"""What a run says of itself at its end."""
+
+from __future__ import annotations
+
+from chipmill.model.records import scene_records
+from chipmill.progress import byte_size, counted, duration
+from chipmill.store.reading import Store
+from chipmill.store.rows import code_counts
+
+
+def status_lines(store: Store) -> list[str]:
+    where = store.run.get("lines", {})
+    return [
+        f"  {name:<15}{count:>12,}" + (f"  ({where[name]})" if name in where else "")
+        for name, count in code_counts(store, "status").items()
+        if count or name == "ok"
+    ]
+
+
+def cover_text(store: Store, name: str) -> str:
+    """Say how much of the rows with pixels a layer fills."""
+    counts, parts = store.attributes["cover"][name], []
+    if "marked" in counts:
+        parts.append(f"shapes are in {counts['marked']:,} rows")
+    elif "whole" in counts:
+        parts.append(
+            "covers {whole:,} rows whole, {partial:,} in part, {none:,} not at all".format(**counts)
+        )
+    if "steps" in counts:
+        parts.append("{empty_steps:,} of {steps:,} steps are empty".format(**counts))
+    return "; ".join(parts)
+
+
+def summary(store: Store, seconds: float | None = None) -> str:
+    """Give the rows by status, the time and the output's path."""
+
+    def described(name: str) -> str:
+        return f"{'×'.join(map(str, store[name].shape[1:]))} {store[name].dtype}"
+
+    lines = [counted(len(store), "row")]
+    if "tensors" in store:
+        used = sum(scene.gave_pixels for scene in scene_records(store.attributes))
+        lines[0] += f" of {described('tensors')} from {counted(used, 'scene')}"
+    lines += status_lines(store)
+    for name in store.attributes.get("cover", ()):
+        lines.append(f"{name}: {described(name)}; {cover_text(store, name)}")
+    if seconds is None:
+        seconds = sum(store.run.get("seconds", {}).values())
+    size = byte_size(sum(store[name].nbytes for name in store.fields))
+    return "\n".join([*lines, f"Time:   {duration(seconds)}", f"Output: {store.path} ({size})"])
