@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from pyproj import Transformer
 
+import chipmill
 from chipmill.errors import InputError
 from chipmill.model.schema import Field
 from chipmill.store.updates import save_split

@@ -164,3 +164,11 @@ def test_the_autoencoder_learns_and_its_embeddings_join_by_seq(cli, tmp_path):
     (one,) = chipmill.Loader(store, rows=[seq], layout="NCHW", transforms=T.Normalize())
     expected = model[0](torch.from_numpy(one["tensors"])).detach().numpy()[0]
     np.testing.assert_allclose(codes.loc[seq], expected, atol=1e-4)
+
+
+def test_jax_takes_a_batch_as_it_is(store):
+    import jax
+
+    (batch,) = chipmill.Loader(store, labels="kind")
+    means = jax.jit(lambda batch: batch["image"].mean(axis=(1, 2, 3)) + batch["kind"])(batch)
+    np.testing.assert_allclose(means, store["image"][:].mean(axis=(1, 2, 3)) + [0, 1, 2] * 7, 1e-5)

@@ -168,3 +168,74 @@ def test_the_command_splits_and_refuses_bad_options(tmp_path, cli):
     assert cli("split", path, "--seed=-1").code == cli("split", path, "--subset=2").code == 2
     assert chipmill.open_store(path).rows.split.value_counts()["train"] == 700
     assert cli("verify", path).code == 0
+
+
+def scattered(path, rows, order=None, **table):
+    """The first so many of 2,000 places, of which neighbours overlap."""
+    west, north = np.random.default_rng(3).integers(0, 300, (2, 2000))[:, :rows] * 10.0
+    order = np.arange(rows) if order is None else order
+    path.mkdir(exist_ok=True)
+    table = {name: np.asarray(values)[:rows][order] for name, values in table.items()} or None
+    return placed(path, 32630, 5e5 + west[order], 59e5 + north[order], 10, table=table)
+
+
+def overlaps(store):
+    codes, west, north = (store[name][:] for name in ("split", "west", "north"))
+    meet = (abs(west - west[:, None]) < 40) & (abs(north - north[:, None]) < 40)
+    return meet & (codes != codes[:, None]) & (codes < 3) & (codes[:, None] < 3)
+
+
+@pytest.mark.parametrize("block", [None, 400])
+@pytest.mark.parametrize("table", [{}, {"id": range(2000)}, {"kind": ["a", "b"] * 1000}])
+def test_like_keeps_old_rows_in_any_order_and_new_ones_do_not_leak(tmp_path, block, table):
+    old = scattered(tmp_path / "old", 1000, **table)
+    chipmill.split(old, (0.5, 0.3, 0.2), block=block)
+    order = np.random.default_rng(0).permutation(1500)
+    new = scattered(tmp_path / "new", 1500, order, **table)
+    counts = chipmill.split(new, like=old.path)
+    was = order < 1000
+    # Without a column to tell them apart, two rows on one spot may swap.
+    alone = ~new.rows.duplicated(["west", "north"], keep=False).to_numpy() | ("id" in table)
+    assert (new["split"][was & alone] == old["split"][order[was & alone]]).all()
+    assert not overlaps(new)[~was & alone].any()
+    used = 1500 - counts["left_out"]
+    assert used > 1350 and counts["val"] / used == pytest.approx(0.3, abs=0.04)
+
+
+@pytest.mark.parametrize("block", [None, 300])
+def test_groups_stay_whole_and_each_class_gets_the_fractions(tmp_path, block):
+    farm = np.random.default_rng(0).integers(0, 400, 2000)
+    crop = np.where(farm < 20, "rare", np.where(farm % 2, "wheat", "rye"))
+    store = scattered(tmp_path, 2000, farm=farm, crop=crop)
+    chipmill.split(store, group="farm", stratify="crop", block=block)
+    rows = store.rows[store.rows.split != "left_out"]
+    assert (rows.groupby("farm").split.nunique() == 1).all()
+    shares = rows.groupby("crop").split.value_counts(normalize=True).unstack()
+    assert abs(shares[["train", "val", "test"]] - [0.6, 0.2, 0.2]).max(axis=None) < (0.13 if block else 0.04)
+    assert not (block and overlaps(store).any())
+
+
+def test_stratified_rows_are_exact_and_measures_go_by_deciles(tmp_path):
+    store = plain(tmp_path, table={"kind": [7] * 990 + [9] * 10, "height": np.arange(1000) / 7})
+    chipmill.split(store, stratify="kind")
+    assert np.bincount(store["split"][990:]).tolist() == [6, 2, 2]
+    chipmill.split(store, stratify="height", seed=1)
+    assert {tuple(np.bincount(part)) for part in store["split"][:].reshape(10, -1)} == {(60, 20, 20)}
+
+
+def test_a_column_gives_the_parts(tmp_path, cli):
+    words = ["Train", " validation", "TEST", "", "train"] * 400
+    store = scattered(tmp_path, 2000, split=words, fold=np.arange(2000) % 5)
+    assert cli("split", store.path, "--column", "split").code == 0
+    store.reload()
+    assert store["split"][:].tolist() == [0, 1, 2, 255, 0] * 400
+    chipmill.split(store, column="split", block=100)
+    assert not overlaps(store).any() and (store["split"][1::5] != 0).all()
+    for options, message in [
+        ({"column": "fold"}, "fold is '0' at SEQ 0"),
+        ({"column": "split", "seed": 1}, "only --block"),
+        ({"group": "farm"}, "--group: .* no column 'farm'"),
+        ({"like": plain(tmp_path / "other")}, "has no split"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            chipmill.split(store, **options)

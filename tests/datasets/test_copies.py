@@ -1,0 +1,159 @@
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray
+
+import chipmill
+from chipmill import InputError, Loader, WorkError
+from chipmill import transforms as T
+from chipmill.datasets.exporters import copies
+from chipmill.store.verify import verify
+from support.server import serve
+from support.tiles import random_tile, store_bytes
+
+
+@pytest.fixture
+def store(tmp_path, client, monkeypatch):
+    monkeypatch.setattr(copies, "_CHUNK_BYTES", 2048)
+    (tile := random_tile()).write_flat(tmp_path / "scenes")
+    x, y = tile.points(30)
+    table = {"x": x.round(1), "y": y.round(1), "crop": ["rye", "maïs", ""] * 10, "id": "007"}
+    table |= {"yield t/ha": [1, 2, None] * 10, "acquired": "mine", "status": "sown"}
+    pd.DataFrame(table).to_csv(tmp_path / "p.csv", sep=";", decimal=",", index=False)
+    job = tmp_path / "p.csv", tmp_path / "scenes", tmp_path / "s.zarr"
+    store = chipmill.extract(*job, crs="EPSG:32630", size=4, client=client)
+    chipmill.split(store)
+    chipmill.stats(store)
+    store.add_field("score", np.arange(30.0))
+    return store
+
+
+@pytest.fixture
+def copy(store, tmp_path):
+    return chipmill.export(store, tmp_path / "shared.zarr", format="zarr")
+
+
+def assert_reads_alike(store, place):
+    other = pickle.loads(pickle.dumps(chipmill.open_store(place)))
+    assert other.read_only and other.fields == store.fields and other.run == store.run
+    pd.testing.assert_frame_equal(other.rows, store.rows)
+    for key in (3, [9, 2, 9], slice(5, 20), (slice(None), 1, 2)):
+        np.testing.assert_array_equal(other["tensors"][key], store["tensors"][key], strict=True)
+    options = {"split": "train", "shuffle": True, "labels": "crop", "transforms": T.Normalize()}
+    np.testing.assert_equal(*(list(Loader(each, 7, **options)) for each in (other, store)))
+    assert verify(other) > store["tensors"].nbytes
+
+
+def assert_xarray_selects(store, place, **options):
+    data = xarray.open_zarr(place, chunks=None, **options)
+    found = data.tensors.sel(band="B04").where(data.crop == "maïs", drop=True)
+    np.testing.assert_array_equal(found, store["tensors"][1::3, :, :, 1])
+    assert found.seq.values.tolist() == list(range(1, 30, 3))
+    return data
+
+
+def test_plain_xarray_has_the_bands_of_a_store_and_the_columns_of_a_copy(store, copy):
+    assert xarray.open_zarr(store.path).band.values.tolist() == ["B08", "B04", "B03", "B02"]
+    data = assert_xarray_selects(store, copy)
+    assert data.x_input.dtype == float and abs(data.x_input - data.west - 20).max() < 10
+    assert [data[name].values[0] for name in ("id", "acquired", "status_input")] == ["007", "mine", "sown"]
+    assert data.acquired_chipmill.values[0] == np.datetime64("2019-06-14T11:21:19")
+    np.testing.assert_array_equal(data["yield t_ha"][:3], [1, 2, np.nan])
+    assert_reads_alike(store, copy)
+
+
+def test_both_kinds_are_read_over_http_with_a_token_and_through_faults(store, copy, tmp_path):
+    with serve(tmp_path) as server:
+        assert_xarray_selects(store, server.url("shared.zarr"))
+        server.token, server.fail_next = "secret", 2
+        for name in ("shared.zarr", "s.zarr"):
+            assert_reads_alike(store, server.url(name))
+        opened, server.token = chipmill.open_store(server.url("shared.zarr")), "other"
+        with pytest.raises(WorkError, match="HTTP 403") as raised:
+            opened["tensors"][0]
+        assert "secret" not in f"{raised.value} {opened}"
+        with pytest.raises(InputError, match="no whole chipmill store"):
+            chipmill.open_store(server.url("nothing.zarr"))
+
+
+def test_a_lost_or_changed_chunk_is_never_zeros(copy):
+    (copy / "tensors/c.1.0.0.0").unlink()
+    chunk = copy / "tensors/c.2.0.0.0"
+    chunk.write_bytes(chunk.read_bytes()[:-9] + b"123456789")
+    opened = chipmill.open_store(copy)
+    for row, message in (8, "is missing"), (16, "cannot be decoded"):
+        with pytest.raises(WorkError, match=message):
+            opened["tensors"][row]
+
+
+def test_a_copy_is_read_only_until_it_is_made_a_store_again(store, copy, tmp_path, cli):
+    assert "read-only" in cli("split", copy).err
+    for command, *flags in ["inspect"], ["stats"], ["report", "-o", tmp_path / "r.html"]:
+        assert cli(command, copy, *flags).code == 0
+    assert cli("export", copy, tmp_path / "back.zarr", "--format", "store").code == 0
+    back, files = chipmill.open_store(tmp_path / "back.zarr"), store_bytes(store.path)
+    verify(back)
+    assert back.attributes == store.attributes and store_bytes(back.path).keys() == files.keys()
+    assert "earlier export" in cli("export", store.path, copy).err
+    assert "never replaced" in cli("export", copy, store.path, "--overwrite").err
+    assert "every row" in cli("export", store.path, tmp_path / "a.zarr", "--split", "val").err
+    assert cli("export", store.path, copy, "--overwrite", "--fields", "score").code == 0
+    assert list(chipmill.open_store(copy).fields) == ["score"] and cli("verify", copy).code == 0
+
+
+def test_the_first_releases_stores_can_be_shared(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "store/released/v1.zip", tmp_path)
+    for name in ("chips", "images"):
+        copy = chipmill.export(tmp_path / f"{name}.zarr", tmp_path / f"{name}-copy.zarr")
+        np.testing.assert_equal(*(list(Loader(path)) for path in (copy, tmp_path / f"{name}.zarr")))
+    assert "B08" in xarray.open_zarr(tmp_path / "chips-copy.zarr").band
+
+
+def test_a_killed_exports_draft_goes_and_a_live_ones_stays(store, tmp_path):
+    from chipmill.store.writing import drafting
+
+    (dead := tmp_path / f".a.zarr.{'0' * 32}.tmp" / "new").mkdir(parents=True)
+    with drafting(tmp_path / "a.zarr") as live:
+        chipmill.export(store, tmp_path / "a.zarr")
+        assert live.exists() and not dead.parent.exists()
+
+
+@pytest.mark.heavy
+def test_a_copy_becomes_netcdf(store, copy, tmp_path):
+    xarray.open_zarr(copy).to_netcdf(tmp_path / "a.nc")
+    with xarray.open_dataset(tmp_path / "a.nc") as data:
+        np.testing.assert_array_equal(data.tensors.sel(band="B08"), store["tensors"][..., 0])
+        assert data.crop.values[1] == "maïs"
+
+
+@pytest.mark.heavy
+def test_a_copy_goes_to_s3_and_back(store, monkeypatch):
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+    try:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
+        for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
+            monkeypatch.setenv(f"AWS_{name}", "test")
+        (files := s3fs.S3FileSystem(use_listings_cache=False)).mkdir("bucket")
+        with monkeypatch.context() as patch, pytest.raises(WorkError):
+            patch.setattr(copies, "_labelled", None)
+            chipmill.export(store, "s3://bucket/a.zarr")
+        with pytest.raises(InputError, match="no whole chipmill store"):
+            chipmill.open_store("s3://bucket/a.zarr")
+        assert str(chipmill.export(store, "s3://bucket/a.zarr")) == "s3://bucket/a.zarr"
+        assert_reads_alike(store, "s3://bucket/a.zarr")
+        assert_xarray_selects(store, "s3://bucket/a.zarr")
+        files.pipe_file("bucket/mine.zarr/notes", b"x")
+        for name, message in ("a", "earlier export"), ("mine", "never replaced"):
+            with pytest.raises(InputError, match=message):
+                chipmill.export(store, f"s3://bucket/{name}.zarr", overwrite=name == "mine")
+        chipmill.export(store, "s3://bucket/a.zarr", fields=["score"], overwrite=True)
+        assert not files.find("bucket/a.zarr/tensors")
+    finally:
+        server.stop()

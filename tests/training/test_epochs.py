@@ -1,0 +1,81 @@
+import psutil
+import os
+
+import numpy as np
+import pytest
+
+from chipmill import InputError, Loader
+from chipmill import transforms as T
+from chipmill.model.schema import Field
+from support.stores import write_store
+
+
+@pytest.fixture
+def store(tmp_path):
+    rng = np.random.default_rng(0)
+    data = {"image": rng.random((100, 4, 4, 1), "f4")}
+    data["cover"] = rng.choice(np.uint8([10, 95, 20, 255]), (100, 4, 4, 1))
+    fields = [
+        Field(name="image", dtype="float32", shape=(4, 4, 1)),
+        Field(name="cover", dtype="uint8", shape=(4, 4, 1), role="mask", nodata=255),
+    ]
+    table = {"code": ["110"] * 80 + ["9"] * 15 + ["30"] * 4 + [""], "height": np.arange(100) / 3}
+    return write_store(tmp_path / "s", data, fields=fields, table=table, shard_rows=2)
+
+
+def seqs(loader, batches=None):
+    return [seq for _, batch in zip(range(batches or 999), loader, strict=False) for seq in batch["seq"]]
+
+
+def test_ranks_come_from_the_launcher_or_a_warning_does(store, monkeypatch, caplog):
+    found = []
+    for rank in "012":
+        monkeypatch.setenv("RANK", rank)
+        monkeypatch.setenv("WORLD_SIZE", "3")
+        found += seqs(Loader(store, 8, shuffle=True, world_size="auto"))
+    seqs(Loader(store, world_size=1)), seqs(Loader(store, replicate=True))
+    assert sorted(found) == list(range(100)) and not caplog.text
+    assert len(seqs(Loader(store))) == 100 and "rank 2 of 3" in caplog.text
+    monkeypatch.delenv("RANK")
+    with pytest.raises(InputError, match="WORLD_SIZE is '3' and RANK is ''"):
+        Loader(store, world_size="auto")
+
+
+def test_a_pass_that_is_left_moves_on_but_a_look_does_not(store):
+    loader = Loader(store, 10, shuffle=True)
+    epochs = [seqs(loader) for _ in range(4)]
+    loader.set_epoch(0)
+    assert [seqs(loader, 3) for _ in range(3)] == [epoch[:30] for epoch in epochs[:3]]
+    loader.set_epoch(0)
+    assert (seqs(loader, 1), seqs(loader)) == (epochs[0][:10], epochs[0])
+    assert len({tuple(seqs(loader, 1)) for _ in range(6)}) == 3
+
+
+def test_balance_is_exact_whatever_the_ranks_and_a_repeat_is_augmented_anew(store, caplog):
+    options = {"balance": "code", "categorical": "code", "shuffle": True, "transforms": T.Crop(2)}
+    loader = Loader(store, 99, **options)
+    (first,), (second,) = loader, loader
+    assert loader.classes["code"] == ["9", "30", "110"] and "1 row with an empty code" in caplog.text
+    assert np.bincount(first["code"]).tolist() == [33, 33, 33]
+    counts = np.bincount(first["seq"], minlength=100)
+    assert [set(part) for part in np.split(counts, [80, 95, 99])] == [{0, 1}, {2, 3}, {8, 9}, {0}]
+    assert set(first["seq"]) != set(second["seq"])
+    assert len(np.unique(first["image"][first["seq"] == 95], axis=0)) > 2
+    for rank in range(3):
+        (part,) = Loader(store, 33, rank=rank, world_size=3, **options)
+        np.testing.assert_array_equal(part["image"], first["image"][rank::3])
+    with pytest.raises(InputError, match="fractions"):
+        Loader(store, balance="height")
+
+
+def test_a_labels_codes_become_ids(store):
+    loader = Loader(store, categorical="cover", layout="NCHW")
+    (batch,) = loader
+    assert loader.classes["cover"] == ["10", "20", "95"] and batch["cover"].dtype == np.int64
+    codes = np.array([10, 20, 95, 255])[batch["cover"]]
+    np.testing.assert_array_equal(codes[:, 0], store["cover"][..., 0])
+
+
+def test_mapped_shards_hold_no_file_open(store):
+    before, loader = psutil.Process().num_fds(), Loader(store, 7, shuffle=True)
+    assert len(seqs(loader)) == 100 and psutil.Process().num_fds() < before + 5
