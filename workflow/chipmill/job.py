@@ -42,7 +42,7 @@ class Job:
     def __init__(self, points: Any, path: Any, settings: Mapping[str, Any]) -> None:
         if isinstance(points, str | os.PathLike):
             points, settings = None, {**settings, "points": points}
-        elif points is not None and not hasattr(points, "iloc"):
+        elif points is not None and not hasattr(points, "columns"):
             raise wrong_kind("points", "a table's path, a DataFrame or a GeoDataFrame", points)
         paths, self._items = _apart(settings.get("scenes"))
         loaded = load_config(path and path_of(path, "config"), {**settings, "scenes": paths})

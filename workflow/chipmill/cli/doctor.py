@@ -25,11 +25,12 @@ _EXTRAS = {
     "cuda{}": ("GPU workers", _CUDA),
     "cudf{}": ("reading tables on the GPU", ("cudf-cu{}",)),
     "jobqueue": ("workers from Slurm or PBS", ("dask-jobqueue",)),
-    "s3": ("private S3 buckets", ("botocore",)),
+    "s3": ("S3 buckets", ("botocore", "s3fs")),
     "vector": ("GeoPackages and shapefiles", ("pyogrio",)),
     "excel": ("Excel workbooks", ("openpyxl",)),
     "xarray": ("opening stores in xarray", ("xarray",)),
     "torch": ("PyTorch", ("torch",)),
+    "lightning": ("a Lightning DataModule", ("lightning",)),
     "tensorflow": ("TensorFlow", ("tensorflow",)),
     "dali": ("NVIDIA DALI", ("nvidia-dali-cuda130",)),
 }

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
+from chipmill.errors import path_of, wrong_kind
 import math
 from collections.abc import Sequence
 from dataclasses import fields
@@ -57,6 +60,10 @@ def import_dataset(
     `resize` is a side or (height, width), for image folders and pairs. `splits` is the folder of
     BigEarthNet's split lists. `table` (a path or a DataFrame) and `key` are for npz.
     """
+    listed = sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+    if not all(isinstance(each, str | os.PathLike) for each in (listed := list(listed))):
+        raise wrong_kind("sources", "a path or a glob, or a list of them", sources)
+    path_of(out, "out")
     options = ImportOptions(
         resize=_size(resize),
         splits=None if splits is None else str(splits),
@@ -67,7 +74,7 @@ def import_dataset(
     )
     _check(kind, options)
     settings = _settings(workers, scheduler)
-    paths = expand(sources)
+    paths = expand(listed)
     build = Build(
         out,
         kind=kind,
