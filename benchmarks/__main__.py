@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from benchmarks.measuring import as_installed
 import argparse
 import sys
 from dataclasses import replace
@@ -39,7 +40,8 @@ def main() -> None:
     options = _arguments()
     work = options.work.resolve()
     recipe = Recipe(side=options.side, scene=options.scene, cloudy_scl=options.cloudy_scl)
-    # A first run compiles kernels and bytecode, which no later run of an installed program does.
+    as_installed()
+    # A first run compiles kernels, which no later run of an installed program does.
     for name in ("geotiff", "sparse", "band"):
         list(run_case(CASES[name], work, replace(recipe, side=_WARM_UP_SIDE), 40, options.rivals))
 

@@ -15,7 +15,7 @@ R = TypeVar("R")
 
 
 def side_by_side(calls: Sequence[Callable[[], R]], at_once: int) -> list[R]:
-    """Make calls that mostly wait, several at once. They share the task's threads for their work."""
+    """Make calls that mostly wait, several at once. They share the task's threads."""
     if len(calls) == 1:
         return [calls[0]()]
     host, at_once = worker.current_host(), min(at_once, len(calls))

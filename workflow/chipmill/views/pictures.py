@@ -164,12 +164,17 @@ def _at_step(store: Store, name: str, row: int, step: int | None) -> Array:
     spec = store.fields[name]
     if not spec.steps:
         return np.atleast_3d(store[name][row])
-    pictures = store[name].shard(row // store.schema.shard_rows)[row % store.schema.shard_rows]
+    pictures = store[name][row] if store.read_only else _in_place(store[name], row)
     if step is None and name == "tensors":
         step = int(np.count_nonzero(store[OBSERVATIONS][row], axis=(1, 2)).argmax())
     elif step is None:
         step = int(np.argmax([holds_data(spec, np.atleast_3d(each)).sum() for each in pictures]))
     return np.atleast_3d(pictures[step])
+
+
+def _in_place(array: Any, row: int) -> Array:
+    shard, within = divmod(row, array.layout.shard_rows)
+    return array.shard(shard)[within]
 
 
 def _read(store: Store, view: View, row: int, step: int | None) -> tuple[Floats, Bools]:
