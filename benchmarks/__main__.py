@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from benchmarks.measuring import as_installed
 import argparse
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.cases import CASES, run_case
+from benchmarks.measuring import as_installed
 from benchmarks.tables import Results, report
 from benchmarks.tiles import Recipe
 

@@ -1,4 +1,3 @@
-import os
 import shutil
 from pathlib import Path
 
@@ -69,7 +68,10 @@ def assert_same(store, fresh):
     pd.testing.assert_frame_equal(store.rows.astype(str), fresh.rows.astype(str))
     for name in ("recipe", "inputs", "cover", "classes"):
         assert store.attributes.get(name) == fresh.attributes.get(name)
-    used = [{s["id"]: (s["rows"], s["thresholds"]) for s in each.attributes["scenes"]} for each in (store, fresh)]
+    used = [
+        {s["id"]: (s["rows"], s["thresholds"]) for s in each.attributes["scenes"]}
+        for each in (store, fresh)
+    ]
     assert used[0] == used[1]
 
 
@@ -83,7 +85,9 @@ def test_rows_and_a_layer_added_in_turns_equal_one_run(cut, table, dem, small_sh
     before = store_bytes(store.path)
     assert cut(table, append=True, **settings).run["id"] == store.run["id"]
     cut(table, **settings)
-    np.testing.assert_array_equal(store.rows.scene.astype(str), cut(table, **settings).rows.scene.astype(str))
+    np.testing.assert_array_equal(
+        store.rows.scene.astype(str), cut(table, **settings).rows.scene.astype(str)
+    )
     assert settings.get("resolution") or store_bytes(store.path) == before
     assert [path.name for path in store.path.parent.glob("*s.zarr*")] == ["s.zarr"]
 
@@ -93,8 +97,15 @@ def test_a_series_with_layers_alone_or_shapes_grows_alike(cut, tmp_path, dem):
         shot.write(tmp_path / "shots")
     x, y = np.random.default_rng(0).uniform(30, 450, (2, 30)) * [[1], [-1]] + [[WEST], [NORTH]]
     fields = gpd.GeoDataFrame(geometry=shapely.buffer(shapely.points(x, y), 12), crs=32630)
-    timed = {"bands": series.BANDS, "dates": "2023-03/2023-06", "every": "1M", "composite": "median"}
-    for n, settings in enumerate([timed | {"scenes": "shots"}, {"scenes": None, "layer": f"a={dem}"}]):
+    timed = {
+        "bands": series.BANDS,
+        "dates": "2023-03/2023-06",
+        "every": "1M",
+        "composite": "median",
+    }
+    for n, settings in enumerate(
+        [timed | {"scenes": "shots"}, {"scenes": None, "layer": f"a={dem}"}]
+    ):
         cut(fields[:20], f"{n}.zarr", **settings)
         settings["label"] = f"b={dem}"
         store = cut(fields, f"{n}.zarr", append=True, **settings)
@@ -169,7 +180,9 @@ def test_the_split_added_fields_and_class_ids_stay(cut, table, small_shards, rul
 
 def test_a_labels_classes_keep_their_values_and_it_may_miss_the_new_rows(cut, table, tmp_path):
     def save(*kinds):
-        boxes = [shapely.box(WEST + 1200 * n, NORTH - 999, WEST + 1200 * n + 1200, NORTH) for n in (0, 1)]
+        boxes = [
+            shapely.box(WEST + 1200 * n, NORTH - 999, WEST + 1200 * n + 1200, NORTH) for n in (0, 1)
+        ]
         frame = gpd.GeoDataFrame({"kind": kinds}, geometry=boxes[: len(kinds)], crs=32630)
         frame.to_file(tmp_path / "c.geojson")
 
@@ -178,7 +191,9 @@ def test_a_labels_classes_keep_their_values_and_it_may_miss_the_new_rows(cut, ta
     save("wood")
     cut(rows[:10], label=label)
     cut(rows[:-5].drop(rows.index[10:20]), "missed.zarr", label=label)
-    assert not cut(rows.drop(rows.index[10:20]), "missed.zarr", label=label, append=True)["cover"][-5:].any()
+    assert not cut(rows.drop(rows.index[10:20]), "missed.zarr", label=label, append=True)["cover"][
+        -5:
+    ].any()
     save("wood", "field")
     store = cut(rows, label=label, append=True)
     assert store.attributes["classes"] == {"cover": ["", "wood", "field"]}
@@ -205,7 +220,11 @@ def test_an_area_takes_layers_without_its_scenes_being_cut(cut, tiles, dem, tmp_
         (lambda t: t, {"layers": {}}, "need the layer dem too"),
         (lambda t: t, {"overwrite": True}, "give one of them"),
         (lambda t: t, {"append": False}, "pass --append"),
-        (lambda t: t.drop(t.index[60:70])[:61], {}, "Of the new rows: .* no point lies on any scene"),
+        (
+            lambda t: t.drop(t.index[60:70])[:61],
+            {},
+            "Of the new rows: .* no point lies on any scene",
+        ),
     ],
 )
 def test_another_table_or_setting_is_refused(cut, table, dem, change, settings, message):
@@ -232,6 +251,7 @@ def test_a_broken_off_append_leaves_a_whole_store_and_resumes(cut, table, monkey
             return rename(*args)
         if step != "tidy" or args[0].out == old.path:
             raise KeyboardInterrupt
+        return None
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr({"rename": Path, "tidy": build.Build}.get(step, growing), step, fail)
@@ -240,7 +260,7 @@ def test_a_broken_off_append_leaves_a_whole_store_and_resumes(cut, table, monkey
     reads.clear()
     store = cut(table, append=True)
     assert not reads and (store["split"][:60] == codes).all()
-    assert sorted(os.listdir(old.path.parent)) == ["s.zarr", "scenes"]
+    assert sorted(path.name for path in old.path.parent.iterdir()) == ["s.zarr", "scenes"]
     np.testing.assert_array_equal(store["tensors"][:], cut(table, "fresh.zarr")["tensors"][:])
 
 

@@ -60,7 +60,11 @@ def test_plain_xarray_has_the_bands_of_a_store_and_the_columns_of_a_copy(store, 
     assert xarray.open_zarr(store.path).band.values.tolist() == ["B08", "B04", "B03", "B02"]
     data = assert_xarray_selects(store, copy)
     assert data.x_input.dtype == float and abs(data.x_input - data.west - 20).max() < 10
-    assert [data[name].values[0] for name in ("id", "acquired", "status_input")] == ["007", "mine", "sown"]
+    assert [data[name].values[0] for name in ("id", "acquired", "status_input")] == [
+        "007",
+        "mine",
+        "sown",
+    ]
     assert data.acquired_chipmill.values[0] == np.datetime64("2019-06-14T11:21:19")
     np.testing.assert_array_equal(data["yield t_ha"][:3], [1, 2, np.nan])
     assert_reads_alike(store, copy)

@@ -1,19 +1,19 @@
-import chipmill
-import pandas as pd
-from pyproj import Transformer
-from support.tiles import random_tile
 import runpy
 from datetime import datetime
 from pathlib import Path
 
 import geopandas as gpd
 import numpy as np
+import pandas as pd
 import pytest
 import rasterio
 import shapely
+from pyproj import Transformer
 from rasterio import Affine
 
+import chipmill
 from support.series import NORTH, WEST, Shot
+from support.tiles import random_tile
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

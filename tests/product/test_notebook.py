@@ -41,7 +41,10 @@ def test_a_kernel_shows_the_progress_and_the_summary(tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: chipmill.extract([(1, 2)], "a", "b"), "points must be a table's path, a DataFrame"),
+        (
+            lambda: chipmill.extract([(1, 2)], "a", "b"),
+            "points must be a table's path, a DataFrame",
+        ),
         (lambda: chipmill.extract(np.ones((2, 2)), "a", "b"), "of the type ndarray"),
         (lambda: chipmill.extract("a.csv", "a", 5), "out"),
         (lambda: chipmill.extract("a.csv", 5, "b"), "scenes"),

@@ -14,7 +14,9 @@ MARKUP = '"><script>alert(1)</script><img src=x>{{7*7}}'
 
 
 def report(store, **options):
-    return Page(chipmill.report(store, store.path.with_suffix(".html"), **options).read_text("utf-8"))
+    return Page(
+        chipmill.report(store, store.path.with_suffix(".html"), **options).read_text("utf-8")
+    )
 
 
 def after(texts, first, count):

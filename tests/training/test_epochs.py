@@ -1,7 +1,5 @@
-import psutil
-import os
-
 import numpy as np
+import psutil
 import pytest
 
 from chipmill import InputError, Loader
@@ -24,7 +22,9 @@ def store(tmp_path):
 
 
 def seqs(loader, batches=None):
-    return [seq for _, batch in zip(range(batches or 999), loader, strict=False) for seq in batch["seq"]]
+    return [
+        seq for _, batch in zip(range(batches or 999), loader, strict=False) for seq in batch["seq"]
+    ]
 
 
 def test_ranks_come_from_the_launcher_or_a_warning_does(store, monkeypatch, caplog):
@@ -55,7 +55,9 @@ def test_balance_is_exact_whatever_the_ranks_and_a_repeat_is_augmented_anew(stor
     options = {"balance": "code", "categorical": "code", "shuffle": True, "transforms": T.Crop(2)}
     loader = Loader(store, 99, **options)
     (first,), (second,) = loader, loader
-    assert loader.classes["code"] == ["9", "30", "110"] and "1 row with an empty code" in caplog.text
+    assert (
+        loader.classes["code"] == ["9", "30", "110"] and "1 row with an empty code" in caplog.text
+    )
     assert np.bincount(first["code"]).tolist() == [33, 33, 33]
     counts = np.bincount(first["seq"], minlength=100)
     assert [set(part) for part in np.split(counts, [80, 95, 99])] == [{0, 1}, {2, 3}, {8, 9}, {0}]

@@ -28,7 +28,8 @@ class Model(pl.LightningModule):
         super().__init__()
         self.layer = torch.nn.Conv2d(3, 2, 1)
     def training_step(self, batch, _):
-        seen.append([self.current_epoch, batch["seq"].tolist(), batch["image"][:, 0, 0, 0].tolist()])
+        corners = batch["image"][:, 0, 0, 0].tolist()
+        seen.append([self.current_epoch, batch["seq"].tolist(), corners])
         return self.layer(batch["image"]).mean()
     def validation_step(self, batch, _):
         assert batch["mask"].shape[1:] == (4, 4)
@@ -39,8 +40,9 @@ keys = {"image": "image", "cover": "mask", "seq": "seq"}
 data = chipmill.lightning.DataModule(store, 4, keys=keys, transforms=[T.Flip(), T.Crop(4)])
 if plain:
     data = chipmill.Loader(store, 4, shuffle=True, layout="NCHW").to_torch()
-saver = pl.callbacks.ModelCheckpoint(store + ".saved", "{step}", save_top_k=-1, every_n_train_steps=1)
-ends = pl.callbacks.ModelCheckpoint(store + ".saved", "{epoch}", save_top_k=-1)
+Saver = pl.callbacks.ModelCheckpoint
+saver = Saver(store + ".saved", "{step}", save_top_k=-1, every_n_train_steps=1)
+ends = Saver(store + ".saved", "{epoch}", save_top_k=-1)
 trainer = pl.Trainer(
     accelerator="cpu", max_epochs=3, logger=False, enable_progress_bar=False,
     enable_model_summary=False, callbacks=[] if resume else [saver, ends],
@@ -54,7 +56,10 @@ print(json.dumps(seen))
 @pytest.fixture
 def store(tmp_path):
     rng = np.random.default_rng(0)
-    data = {"image": rng.random((50, 6, 6, 3), "f4"), "cover": rng.integers(0, 2, (50, 6, 6, 1), "u1")}
+    data = {
+        "image": rng.random((50, 6, 6, 3), "f4"),
+        "cover": rng.integers(0, 2, (50, 6, 6, 1), "u1"),
+    }
     fields = [
         Field(name="image", dtype="float32", shape=(6, 6, 3)),
         Field(name="cover", dtype="uint8", shape=(6, 6, 1), role="mask"),
@@ -117,7 +122,9 @@ def test_only_training_is_augmented_and_keys_are_as_trainers_expect(store):
     np.testing.assert_array_equal(batch["mask"], store["cover"][rows][:, 1:5, 1:5, 0])
     np.testing.assert_array_equal(batch["image"].movedim(1, 3), store["image"][rows][:, 1:5, 1:5])
     (batch,) = DataModule(store, 64, transforms=T.Flip(1, 0)).train_dataloader()
-    np.testing.assert_array_equal(batch["cover"], store["cover"][batch["seq"].numpy()][:, :, ::-1, 0])
+    np.testing.assert_array_equal(
+        batch["cover"], store["cover"][batch["seq"].numpy()][:, :, ::-1, 0]
+    )
     assert next(iter(data.predict_dataloader()))["seq"].tolist() == list(range(50))
     with pytest.raises(InputError, match="no 'tensors'"):
         DataModule(store, keys={"tensors": "image"})

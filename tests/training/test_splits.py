@@ -211,7 +211,9 @@ def test_groups_stay_whole_and_each_class_gets_the_fractions(tmp_path, block):
     rows = store.rows[store.rows.split != "left_out"]
     assert (rows.groupby("farm").split.nunique() == 1).all()
     shares = rows.groupby("crop").split.value_counts(normalize=True).unstack()
-    assert abs(shares[["train", "val", "test"]] - [0.6, 0.2, 0.2]).max(axis=None) < (0.13 if block else 0.04)
+    assert abs(shares[["train", "val", "test"]] - [0.6, 0.2, 0.2]).max(axis=None) < (
+        0.13 if block else 0.04
+    )
     assert not (block and overlaps(store).any())
 
 
@@ -220,7 +222,9 @@ def test_stratified_rows_are_exact_and_measures_go_by_deciles(tmp_path):
     chipmill.split(store, stratify="kind")
     assert np.bincount(store["split"][990:]).tolist() == [6, 2, 2]
     chipmill.split(store, stratify="height", seed=1)
-    assert {tuple(np.bincount(part)) for part in store["split"][:].reshape(10, -1)} == {(60, 20, 20)}
+    assert {tuple(np.bincount(part)) for part in store["split"][:].reshape(10, -1)} == {
+        (60, 20, 20)
+    }
 
 
 def test_a_column_gives_the_parts(tmp_path, cli):

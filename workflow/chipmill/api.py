@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
+
 from chipmill import console
 from chipmill.config.loading import CLUSTER_FLAGS
 from chipmill.config.model import Config
 from chipmill.errors import wrong_kind
-from chipmill.runtime.settings import ClusterSettings
-import os
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, overload
-
 from chipmill.job import Job
 from chipmill.runtime.session import Runtime
+from chipmill.runtime.settings import ClusterSettings
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from chipmill.views.forecast import DryRun
     from chipmill.store.reading import Store
+    from chipmill.views.forecast import DryRun
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[Any] | Any | None
@@ -166,7 +165,9 @@ def _list_settings() -> None:
     """Put the config's keys in the signature and the help, where a notebook shows them."""
     signature = inspect.signature(extract)
     *own, rest = signature.parameters.values()
-    settings = Config.model_fields | {key: ClusterSettings.model_fields[key] for key in CLUSTER_FLAGS}
+    settings = Config.model_fields | {
+        key: ClusterSettings.model_fields[key] for key in CLUSTER_FLAGS
+    }
     lines = []
     for name, setting in settings.items():
         if name not in signature.parameters:

@@ -1,20 +1,16 @@
-"""`--append`: new rows and new layers are cut as stores of their own, and then joined to the old."""
+"""`--append`: new rows and new layers are cut as stores of their own, then joined to the old."""
 
 from __future__ import annotations
 
-from contextlib import suppress
-from chipmill.model.bands import RESOLUTIONS
-from chipmill.model.schema import Status
-from chipmill.store.reading import is_store
 import gzip
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from chipmill.chips import run
@@ -27,18 +23,19 @@ from chipmill.chips.plan.layers import Source
 from chipmill.chips.plan.planning import Plan
 from chipmill.errors import InputError, bullets
 from chipmill.job import Job
-from chipmill.model.bands import STAC_NAMES
+from chipmill.model.bands import RESOLUTIONS, STAC_NAMES
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.layer import FOOTPRINT, Layer
 from chipmill.model.recipe import Recipe
 from chipmill.model.samples import Samples
+from chipmill.model.schema import Status
 from chipmill.progress import counted
 from chipmill.runtime.session import Runtime
 from chipmill.store import layout
 from chipmill.store.build import other_settings
 from chipmill.store.findings import keep_findings, packed
 from chipmill.store.growing import Growth
-from chipmill.store.reading import Store
+from chipmill.store.reading import Store, is_store
 from chipmill.training.splits import extend_split
 
 log = logging.getLogger(__name__)
@@ -122,7 +119,9 @@ def _check_old_rows(old: Store, samples: Samples, is_new: Any, is_area: bool) ->
         raise InputError(f"{lead}it lacks the column {gone[0]}.")
     if changed := changed_columns(before, now.select(before.column_names)):
         pairs = zip(*(table[changed[0]].to_pylist() for table in (before, now)), strict=True)
-        seq, (was, cell) = next((n, pair) for n, pair in enumerate(pairs) if str(pair[0]) != str(pair[1]))
+        seq, (was, cell) = next(
+            (n, pair) for n, pair in enumerate(pairs) if str(pair[0]) != str(pair[1])
+        )
         raise InputError(f"{lead}{changed[0]} of SEQ {seq} was {was!r} and is now {cell!r}.")
     now_stamps = run.sample_stamps(kept)
     if other := [key for key in stamps | now_stamps if stamps.get(key) != now_stamps.get(key)]:
@@ -133,15 +132,26 @@ def _sources(job: Job, old: Store, before: Recipe, samples: Samples, new: Sample
     """Open the layers that some row needs. A search is for those rows alone."""
     known, problems = [layer.name for layer in before.layers], list[str]()
     fresh = [name for name in job.config.layers if name not in known]
-    taken = {name.casefold() for name in (*old.fields, *(entry.name for entry in old.path.iterdir()))}
-    problems += [f"The layer {n!r}: that name is taken in {old.path}." for n in fresh if n.casefold() in taken]
+    taken = {
+        name.casefold() for name in (*old.fields, *(entry.name for entry in old.path.iterdir()))
+    }
+    problems += [
+        f"The layer {n!r}: that name is taken in {old.path}."
+        for n in fresh
+        if n.casefold() in taken
+    ]
     sources = job.sources(fresh, samples, cache(lambda: job.whereabouts(samples, None)), problems)
     again = [name for name in job.config.layers if name in known]
     where = cache(lambda: job.whereabouts(new, None)) if new.has_positions else None
     for source in job.sources(again, samples, where, problems):
         name = source.layer.name
-        if old.run.get("layer_stamps", {}).get(name) != source.key and not job.config.layers[name].collection:
-            log.warning("The files of the layer %s have changed. The old rows keep what they have.", name)
+        if (
+            old.run.get("layer_stamps", {}).get(name) != source.key
+            and not job.config.layers[name].collection
+        ):
+            log.warning(
+                "The files of the layer %s have changed. The old rows keep what they have.", name
+            )
         sources.append(appended.with_classes(source, old.attributes.get("classes", {}).get(name)))
     if problems:
         raise InputError(*problems)
@@ -149,7 +159,7 @@ def _sources(job: Job, old: Store, before: Recipe, samples: Samples, new: Sample
 
 
 def _in_order(before: Recipe, layers: dict[str, Layer], named: Sequence[str]) -> tuple[Layer, ...]:
-    """List them as one run of the whole command would. Without scenes, the first gave the frames."""
+    """List them as one run of the command would. Without scenes, the first gave the frames."""
     lead = [] if before.layer.bands else [before.layers[0].name]
     unnamed = [name for name in layers if name not in (*named, FOOTPRINT)]
     names = dict.fromkeys([*lead, *unnamed, *named, FOOTPRINT])
@@ -203,9 +213,16 @@ def append(
         stamps = run.sample_stamps(plan.samples), plan.recipe.to_json()
         out = growth.work / f"new-{fingerprint(*stamps)}.zarr"
         # What an attempt has finished is kept only if it is still what the files would give.
-        stale = is_store(out) and any(Store(out).run.get(k) != v for k, v in plan_stamps(plan).items())
+        stale = is_store(out) and any(
+            Store(out).run.get(k) != v for k, v in plan_stamps(plan).items()
+        )
         own = replace(options, out=out, findings=b"", overwrite=stale, **changes)
-        return run.run(replace(plan, samples=replace(plan.samples, columns=pa.table({}))), own, runtime, journal)
+        return run.run(
+            replace(plan, samples=replace(plan.samples, columns=pa.table({}))),
+            own,
+            runtime,
+            journal,
+        )
 
     def work() -> Store | None:
         if options.findings:
@@ -230,6 +247,8 @@ def needed_bytes(addition: Addition) -> int:
 
 
 def _items(old: Store, findings: bytes) -> bytes:
-    had = json.loads(gzip.decompress(old._blob(layout.ITEMS))) if layout.ITEMS in old._arrays else {}
+    had = (
+        json.loads(gzip.decompress(old._blob(layout.ITEMS))) if layout.ITEMS in old._arrays else {}
+    )
     both = had | json.loads(findings or b"{}")
     return packed(json.dumps(both, sort_keys=True).encode()) if both else b""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from chipmill.errors import path_of, wrong_kind
 import json
 import logging
 import os
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from chipmill.config.loading import load_config
-from chipmill.errors import InputError
+from chipmill.errors import InputError, path_of, wrong_kind
 from chipmill.model.scene import Access, File
 from chipmill.runtime.session import Runtime
 

@@ -55,7 +55,7 @@ class DataModule(LightningDataModule):
             isinstance(keys, Mapping) and 0 < len(keys) == len(set(keys.values()))
         ):
             raise InputError('keys gives each field a key of its own, as in {"tensors": "image"}.')
-        self.store, self.batch_size, self._keys = opened(store), batch_size, keys and dict(keys)
+        self.store, self.batch_size, self._keys = opened(store), batch_size, dict(keys or {})
         self._steps, self._options = as_steps(transforms), {"layout": layout, **options}
         self._eval_steps = (
             unaugmented(self._steps) if eval_transforms is None else as_steps(eval_transforms)
@@ -68,7 +68,9 @@ class DataModule(LightningDataModule):
                 self._options.setdefault("fields", fields)
         trial = self._loader("train" if "split" in self.store else "all", 0, 1)
         if unknown := [name for name in keys or () if name not in trial.shapes]:
-            raise InputError(f"keys: a batch has no {unknown[0]!r}. It has: {', '.join(trial.shapes)}.")
+            raise InputError(
+                f"keys: a batch has no {unknown[0]!r}. It has: {', '.join(trial.shapes)}."
+            )
         # The names of each label's classes by id, under its key.
         self.classes = {(keys or {}).get(name, name): each for name, each in trial.classes.items()}
 
@@ -115,7 +117,7 @@ class DataModule(LightningDataModule):
 
 
 class _Batches(TorchBatches):
-    def __init__(self, loader: Loader, pinned: bool, keys: dict[str, str] | None) -> None:
+    def __init__(self, loader: Loader, pinned: bool, keys: dict[str, str]) -> None:
         super().__init__(loader, None, pinned)
         self.keys = keys
         self._axis = {"NCTHW": 1, "NHWC": -1, "NTHWC": -1}.get(loader._wanted.layout, -3)
@@ -141,7 +143,9 @@ class _Batches(TorchBatches):
         try:
             super().load_state_dict(state)
         except InputError:
-            log.warning("The rows or the batches are not the checkpoint's, so its epoch starts anew.")
+            log.warning(
+                "The rows or the batches are not the checkpoint's, so its epoch starts anew."
+            )
 
 
 class _FromTheStart(_Batches):

@@ -57,7 +57,9 @@ def describe(
         "area": plan.area,
         "layers": {s.layer.name: {"source": s.name, "files": len(s.files)} for s in sources},
         "classes": {s.layer.name: ["", *s.classes] for s in sources if s.classes},
-        "cover": _cover(plan, routes, notes, has_pixels(status) if plan.usable is None else plan.usable),
+        "cover": _cover(
+            plan, routes, notes, has_pixels(status) if plan.usable is None else plan.usable
+        ),
     }
     timed = any(layer.timed for layer in recipe.all_layers)
     return Contents(

@@ -93,7 +93,9 @@ class Cutting:
         plan, picks, frames = self._plan, self._chosen.picks, self._chosen.frames
         lines = {n: own for n, own in picks.by_scene(among) if plan.scenes[n].grid}
         jobs: list[Job] = [
-            TileJob.of(n, plan.scenes[n], plan.recipe_for(n), picks.seq[own], frames[picks.seq[own]])
+            TileJob.of(
+                n, plan.scenes[n], plan.recipe_for(n), picks.seq[own], frames[picks.seq[own]]
+            )
             for n, own in lines.items()
         ]
         jobs = [

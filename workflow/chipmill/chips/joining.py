@@ -83,13 +83,19 @@ def _records(pieces: Pieces) -> tuple[list[SceneRecord], Ints]:
     for new in scene_records(pieces.rows.attributes) if pieces.rows else ():
         for number in (versions := places.get(new.id, [])):
             old = records[number]
-            if not (old.rows and new.rows) or all(getattr(old, n) == getattr(new, n) for n in _MEANING):
-                records[number] = replace(old if old.rows else new, id=old.id, rows=old.rows + new.rows)
+            if not (old.rows and new.rows) or all(
+                getattr(old, n) == getattr(new, n) for n in _MEANING
+            ):
+                records[number] = replace(
+                    old if old.rows else new, id=old.id, rows=old.rows + new.rows
+                )
                 break
         else:
             # A scene whose files have changed since means something else for the old rows.
             number = len(records)
-            records.append(replace(new, id=f"{new.id} #{len(versions) + 1}" if versions else new.id))
+            records.append(
+                replace(new, id=f"{new.id} #{len(versions) + 1}" if versions else new.id)
+            )
         numbers.append(number)
     return records, np.array([*numbers, -1], np.int32)
 
@@ -138,14 +144,19 @@ def _attributes(pieces: Pieces, records: list[SceneRecord], frames: Frames) -> d
         found["layers"] = store.attributes.get("layers", {}) | found["layers"]
         for name, counts in store.attributes.get("cover", {}).items():
             found["cover"].setdefault(name, Counter()).update(counts)
-    moves = [each for store in pieces.by_rows for each in store.attributes["points"]["transformations"]]
+    moves = [
+        each for store in pieces.by_rows for each in store.attributes["points"]["transformations"]
+    ]
     moves = [each for place, each in enumerate(moves) if each not in moves[:place]]
     found |= {
         "crs": frames.systems if "frame_crs" in frames.columns else [],
         "area": old.get("area"),
         "appended": [*old.get("appended", ()), *[len(pieces.old)] * (pieces.rows is not None)],
     }
-    always = {"scenes": list(map(asdict, records)), "points": old["points"] | {"transformations": moves}}
+    always = {
+        "scenes": list(map(asdict, records)),
+        "points": old["points"] | {"transformations": moves},
+    }
     return always | {name: value for name, value in found.items() if value}
 
 
@@ -156,7 +167,9 @@ def _run(pieces: Pieces) -> Mapping[str, Any]:
     run.pop("chipmill_version", None)
     for key in ("scene_stamps", "layer_stamps", "layer_files", "lines"):
         own = [store.run for store in pieces.by_rows] if key == "lines" else runs
-        if (found := {k: v for each in own[::-1] for k, v in each.get(key, {}).items()}) or key in runs[0]:
+        if (
+            found := {k: v for each in own[::-1] for k, v in each.get(key, {}).items()}
+        ) or key in runs[0]:
             run[key] = found
     if pieces.rows is None and "cover_stamp" in runs[0]:
         run["cover_stamp"] = runs[0]["cover_stamp"]

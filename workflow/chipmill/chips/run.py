@@ -7,7 +7,6 @@ This is the driver's side. The workers' sides are `cut.task`, `cut.layers` and `
 
 from __future__ import annotations
 
-from chipmill.model.samples import Samples
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -31,6 +30,7 @@ from chipmill.errors import InputError, WorkError, bullets
 from chipmill.model.codes import held_type, roomy_type
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.recipe import Recipe
+from chipmill.model.samples import Samples
 from chipmill.model.scene import Decoder
 from chipmill.progress import counted
 from chipmill.runtime.session import Runtime

@@ -27,8 +27,8 @@ def demo(
     write_inputs(out)
 
     from chipmill import extract
-    from chipmill.views.summary import summary
     from chipmill.views.report.page import report
+    from chipmill.views.summary import summary
 
     chips = out / "chips.zarr"
     try:

@@ -2,11 +2,9 @@
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-
-from chipmill.progress import byte_size, counted, duration
 
 
 def _value(metavar: str, text: str, *names: str) -> Any:

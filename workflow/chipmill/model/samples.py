@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from chipmill.model.arrays import Bools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from chipmill.model.arrays import Array, Floats, Ints
+from chipmill.model.arrays import Array, Bools, Floats, Ints
 
 if TYPE_CHECKING:
     import pyarrow as pa

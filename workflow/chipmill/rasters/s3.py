@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from chipmill import aws
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
+from chipmill import aws
 from chipmill.errors import ReadError, require
 from chipmill.model.scene import File
 from chipmill.rasters import redact

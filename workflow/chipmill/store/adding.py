@@ -6,7 +6,6 @@ loaders and a rerun know.
 
 from __future__ import annotations
 
-from chipmill.store.updates import require_writable
 import json
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -24,7 +23,7 @@ from chipmill.store import layout
 from chipmill.store.arrays import row_numbers
 from chipmill.store.layout import Layout
 from chipmill.store.reading import Store, read_root
-from chipmill.store.updates import alone_with, save_root
+from chipmill.store.updates import alone_with, require_writable, save_root
 from chipmill.store.writing import ShardFile, check_space, discard, new_folder, write_json
 
 _PIECE_BYTES = 2**25

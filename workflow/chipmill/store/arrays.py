@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from chipmill.store.mapping import map_file
 import hashlib
-from chipmill.store.locations import Location
-import errno
 import mmap
 import os
 from collections.abc import Iterator
@@ -18,6 +15,8 @@ import numpy as np
 from chipmill.errors import WorkError
 from chipmill.model.arrays import Array, Ints
 from chipmill.store.layout import Layout
+from chipmill.store.locations import Location
+from chipmill.store.mapping import map_file
 
 # Read-ahead costs a shuffled batch of small rows a hundred times their size.
 _SMALL_ROW_BYTES = 2**16
@@ -78,7 +77,7 @@ class FixedArray:
     def checksum(self, shard: int) -> str:
         """Return the SHA-256 of a shard's file."""
         with self._open(shard) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
     def release(self) -> None:
         """Stop counting the mapped pages as this process's memory. They stay readable."""

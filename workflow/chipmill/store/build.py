@@ -5,7 +5,6 @@ Work goes into `OUT.partial` beside the output, which is renamed into place when
 
 from __future__ import annotations
 
-from chipmill.store.carrying import SavedSplit
 import json
 import logging
 import os
@@ -22,7 +21,7 @@ from chipmill.errors import ChipmillError, InputError, WorkError, bullets
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.schema import Schema
 from chipmill.store import locks
-from chipmill.store.carrying import carried_split, carry_over
+from chipmill.store.carrying import SavedSplit, carried_split, carry_over
 from chipmill.store.reading import Store, is_store, work_folder
 from chipmill.store.staging import Contents, Staging
 from chipmill.store.writing import (
@@ -263,9 +262,14 @@ def settled_store(out: Path) -> Store | None:
 
 
 def other_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    texts = ((key, json.dumps(before.get(key)), json.dumps(after.get(key))) for key in {**before, **after})
+    texts = (
+        (key, json.dumps(before.get(key)), json.dumps(after.get(key)))
+        for key in {**before, **after}
+    )
     return [
-        f"{key} was {old} and is now {new}" for key, old, new in texts if json.loads(old) != json.loads(new)
+        f"{key} was {old} and is now {new}"
+        for key, old, new in texts
+        if json.loads(old) != json.loads(new)
     ]
 
 

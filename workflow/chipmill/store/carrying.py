@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-from chipmill.model.arrays import Bools
-from chipmill.progress import counted
-from chipmill.store.arrays import FixedArray
-from chipmill.store.status import with_pixels
-from chipmill.store.writing import link
 import json
 import logging
 import os
@@ -20,13 +15,14 @@ from typing import Any
 import numpy as np
 
 from chipmill.errors import WorkError, bullets
-from chipmill.model.arrays import Array
+from chipmill.model.arrays import Array, Bools
 from chipmill.model.schema import Split
+from chipmill.progress import counted
 from chipmill.store import layout
-from chipmill.store.arrays import damaged
+from chipmill.store.arrays import FixedArray, damaged
 from chipmill.store.reading import Store, own_nodes, read_root
-from chipmill.store.status import has_pixels
-from chipmill.store.writing import write_json
+from chipmill.store.status import has_pixels, with_pixels
+from chipmill.store.writing import link, write_json
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +38,9 @@ def saved_split(store: Store) -> SavedSplit | None:
     if store.split_id and store.split_id not in store.attributes["splits"]:
         fault = "does not match its checksum (`chipmill split` makes it anew)"
         raise damaged(store.path / "split", fault)
-    return (store["split"][:], store.attributes["splits"][store.split_id]) if store.split_id else None
+    return (
+        (store["split"][:], store.attributes["splits"][store.split_id]) if store.split_id else None
+    )
 
 
 def carried_split(old: Store | None, own: Array | None, status: Array) -> SavedSplit | None:
@@ -108,9 +106,13 @@ def _report_changes(old: Store, new: Store) -> bool:
         changed |= _differing(old, new, name) if name in old else True
     if changed.any():
         codes = old["split"][:][changed] if "split" in old else np.zeros(0)
-        parts = [f"{(codes == part).sum():,} {part.name.lower().replace('_', ' ')}" for part in Split]
+        parts = [
+            f"{(codes == part).sum():,} {part.name.lower().replace('_', ' ')}" for part in Split
+        ]
         by_split = f": {', '.join(parts)}" if len(codes) else ""
-        log.warning("This run changed %s of %d%s.", counted(changed.sum(), "row"), len(old), by_split)
+        log.warning(
+            "This run changed %s of %d%s.", counted(changed.sum(), "row"), len(old), by_split
+        )
     return bool(changed.any())
 
 
@@ -119,7 +121,10 @@ def _differing(old: Store, new: Store, name: str) -> Bools:
     sums = [{k: v for k, v in s.checksums.items() if k.startswith(f"{name}/")} for s in (old, new)]
     if sums[0] == sums[1]:
         return found
-    if not isinstance(after, FixedArray) or (before.shape, before.dtype) != (after.shape, after.dtype):
+    if not isinstance(after, FixedArray) or (before.shape, before.dtype) != (
+        after.shape,
+        after.dtype,
+    ):
         return np.array([not np.array_equal(before[row], after[row]) for row in range(len(old))])
     array = after.layout
     for shard in range(array.shards):
@@ -127,9 +132,12 @@ def _differing(old: Store, new: Store, name: str) -> Bools:
             first, step = shard * array.shard_rows, max(1, 2**25 // array.row_bytes)
             for start in range(first, first + array.rows_in(shard), step):
                 one, other = (
-                    each.read(start, start + step).reshape(-1).view(np.uint8) for each in (before, after)
+                    each.read(start, start + step).reshape(-1).view(np.uint8)
+                    for each in (before, after)
                 )
-                found[start : start + step] = (one != other).reshape(-1, array.row_bytes).any(axis=1)
+                found[start : start + step] = (
+                    (one != other).reshape(-1, array.row_bytes).any(axis=1)
+                )
     return found
 
 

@@ -47,7 +47,7 @@ def write_joined(
     Yield each file's name and checksum.
     """
     old, checksums = head[array.path], head.checksums
-    was, checked = old.layout, set()
+    was, checked = old.layout, set[int]()
     alike = all(getattr(was, n) == getattr(array, n) for n in ("dtype", "shard_rows", "chunk_rows"))
     for shard in range(array.shards):
         name = array.file(shard)
@@ -121,7 +121,9 @@ class Growth(Build):
         self._join_split(new, old)
         root = read_root(new.path)
         for entry in root["attributes"]["statistics"].values():
-            entry["split_id"] = new.split_id if entry["split_id"] == old.split_id else entry["split_id"]
+            entry["split_id"] = (
+                new.split_id if entry["split_id"] == old.split_id else entry["split_id"]
+            )
         save_root(new, root)
 
     def _lengthen(self, old: Store, new: Store, name: str, root: dict[str, Any]) -> None:
@@ -131,7 +133,9 @@ class Growth(Build):
             dtype, blank = Entries(old[name], name).with_blank()
             spec = replace(spec, dtype=dtype, nodata=blank)
         array = Layout.of_field(grown(was, len(new), (spec,)), spec)
-        array = replace(array, attributes=root["consolidated_metadata"]["metadata"][name]["attributes"])
+        array = replace(
+            array, attributes=root["consolidated_metadata"]["metadata"][name]["attributes"]
+        )
 
         def blanks(start: int, stop: int) -> Array:
             value = np.nan if spec.nodata is None else spec.nodata

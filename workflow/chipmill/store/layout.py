@@ -6,8 +6,8 @@ each file starts with its rows in C order; the last chunk's padding and the shar
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from math import prod

@@ -79,4 +79,6 @@ def location(given: str | os.PathLike[str] | Url, what: str) -> Location:
         return given
     if isinstance(given, str) and "://" in given and not given.startswith("file://"):
         return Url(given)
-    return path_of(given.removeprefix("file://") if isinstance(given, str) else given, what).resolve()
+    return path_of(
+        given.removeprefix("file://") if isinstance(given, str) else given, what
+    ).resolve()

@@ -21,6 +21,9 @@ def map_file(descriptor: int) -> mmap.mmap:
     mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
     address = np.frombuffer(mapping, np.uint8).ctypes.data
     overlay.restype, overlay.argtypes = c_void_p, (c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
-    if overlay(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
+    if (
+        overlay(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
+        != address
+    ):
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return mapping

@@ -79,7 +79,7 @@ class PackedArray(FixedArray):
         self.shape, self.dtype, self._maps = array.shape, array.read_as, {}
         self._checksums, self._unpacking = checksums, threading.Lock()
 
-    def _select(self, rows: slice | Ints) -> Array:
+    def _select(self, rows: Any) -> Array:
         path = StorePath(_opened(self._store, os.getpid()), self._name)
         try:
             found = zarr.Array.from_dict(path, self._node).oindex[rows]

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from typing import cast
-from chipmill.errors import wrong_kind
-from chipmill.store.locations import Location, Url, location
 import hashlib
 import json
 import os
 import pkgutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from chipmill.errors import InputError, WorkError
+from chipmill.errors import InputError, WorkError, wrong_kind
 from chipmill.model.arrays import Array
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.schema import Field, Schema
 from chipmill.store import layout
 from chipmill.store.arrays import FixedArray, RaggedArray, damaged
 from chipmill.store.layout import Layout
+from chipmill.store.locations import Location, Url, location
 from chipmill.store.rows import row_frame
 
 if TYPE_CHECKING:
@@ -182,7 +180,9 @@ class Store:
             if isinstance(self.path, Url):
                 from chipmill.store.packed import fetch_json
 
-                return (fetch_json(self.path, f"{layout.RUN}/{layout.METADATA}") or {})["attributes"]
+                return (fetch_json(self.path, f"{layout.RUN}/{layout.METADATA}") or {})[
+                    "attributes"
+                ]
             return json.loads((self.path / layout.RUN / layout.METADATA).read_bytes())["attributes"]
         except (OSError, ValueError, KeyError):
             return {}

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from chipmill.errors import InputError
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
 
-from chipmill.errors import WorkError
+from chipmill.errors import InputError, WorkError
 from chipmill.model.arrays import Array
 from chipmill.store import layout, locks
 from chipmill.store.layout import Layout

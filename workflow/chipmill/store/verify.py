@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from functools import partial
 import hashlib
 import json
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from chipmill import progress
@@ -57,7 +57,9 @@ def _files(store: Store) -> dict[str, tuple[int, Callable[[], str]]]:
     }
     for name in () if store.read_only else store.checksums.keys() - found.keys():
         path = store.path / name
-        found[name] = (path.stat().st_size, partial(file_checksum, path)) if path.exists() else (0, str)
+        found[name] = (
+            (path.stat().st_size, partial(file_checksum, path)) if path.exists() else (0, str)
+        )
     return dict(sorted(found.items()))
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import glob
-from chipmill.store import locks
 import errno
+import glob
 import hashlib
 import json
 import os
@@ -21,6 +20,7 @@ import numpy as np
 from chipmill.errors import InputError, WorkError
 from chipmill.model.arrays import Array
 from chipmill.progress import byte_size
+from chipmill.store import locks
 from chipmill.store.layout import Layout
 
 _PIECE_BYTES = 2**23

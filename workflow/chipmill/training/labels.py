@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from chipmill.store.rows import typed
 from collections.abc import Collection
-from itertools import compress, pairwise
-from typing import Any
-from chipmill.model.schema import Field
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from itertools import compress, pairwise
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from chipmill.errors import InputError
 from chipmill.model.arrays import Array, Bools
+from chipmill.model.schema import Field
 from chipmill.store.reading import Store
-from chipmill.store.rows import meanings, our_names, shown_names
+from chipmill.store.rows import meanings, our_names, shown_names, typed
 from chipmill.store.status import with_pixels
 
 if TYPE_CHECKING:
@@ -71,10 +69,12 @@ def read_labels(store: Store, names: list[str], as_ids: Collection[str] = ()) ->
             if name in as_ids and not labels[name].classes:
                 labels[name] = _ids(pa.array(values[:, 0] if values.ndim > 1 else values), ends)
         elif name in theirs:
-            if (column := typed(table.column(theirs[name]).combine_chunks(), exact=name in as_ids)) is None:
+            if (
+                column := typed(table.column(theirs[name]).combine_chunks(), exact=name in as_ids)
+            ) is None:
                 raise InputError(
-                    f"The column {name!r} holds {table.column(theirs[name]).type}, which is neither "
-                    "a number nor a class. Look it up in store.rows by the batch's seq."
+                    f"The column {name!r} holds {table.column(theirs[name]).type}, which is "
+                    "neither a number nor a class. Look it up in store.rows by the batch's seq."
                 )
             is_class = name in as_ids or pa.types.is_large_string(column.type)
             labels[name] = _ids(column, ends) if is_class else Label(_numbers(column, usable))

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from chipmill.store.reading import Store
-import logging
-from contextlib import suppress
-from chipmill.training.ranks import Unsaid, found_ranks
-from chipmill.training.labels import read_classes
 import hashlib
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Literal, TypeVar, get_args
@@ -22,13 +19,16 @@ from chipmill.model.arrays import Array, Ints
 from chipmill.progress import counted
 from chipmill.runtime import limits
 from chipmill.store.arrays import row_numbers
+from chipmill.store.reading import Store
 from chipmill.training import adapters
 from chipmill.training.batch import Names
 from chipmill.training.draws import whole_number
 from chipmill.training.geometry import as_size
 from chipmill.training.images import Size
+from chipmill.training.labels import read_classes
 from chipmill.training.order import Order
 from chipmill.training.pipeline import Pipeline, Step, Wanted, as_steps
+from chipmill.training.ranks import Unsaid, found_ranks
 from chipmill.training.selection import StoreLike, opened, split_rows
 from chipmill.training.statistics import is_stale
 
@@ -267,7 +267,9 @@ class Loader:
     def to_torch_dataset(self) -> Any:
         """Return the samples as a map-style Dataset, which a `DataLoader` orders and batches."""
         if self._balance is not None:
-            raise InputError("A DataLoader would choose the rows in place of balance. Use to_torch().")
+            raise InputError(
+                "A DataLoader would choose the rows in place of balance. Use to_torch()."
+            )
         return adapters.torch_dataset(self)
 
     def to_tensorflow(self) -> Any:

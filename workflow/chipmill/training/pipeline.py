@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from chipmill.training.colour import ColorJitter
-from chipmill.training.custom import takes_rng
-from chipmill.training.geometry import Crop, Flip, Rot90
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,9 +15,10 @@ from chipmill.runtime import limits
 from chipmill.store.reading import Store
 from chipmill.training.batch import Batch, Names, Transform, listed
 from chipmill.training.buffers import Buffers
-from chipmill.training.custom import Apply
+from chipmill.training.colour import ColorJitter
+from chipmill.training.custom import Apply, takes_rng
 from chipmill.training.draws import AGAIN, sample_keys
-from chipmill.training.geometry import stacked
+from chipmill.training.geometry import Crop, Flip, Rot90, stacked
 from chipmill.training.images import Images, Size
 from chipmill.training.labels import MaskIds, read_labels
 from chipmill.training.resampling import resized

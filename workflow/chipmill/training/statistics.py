@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from chipmill.store.writing import drafted
 import logging
 import os
 from collections import Counter
@@ -25,7 +24,7 @@ from chipmill.model.schema import Field
 from chipmill.runtime import limits
 from chipmill.store import updates
 from chipmill.store.reading import Store
-from chipmill.store.writing import disk_errors, replacing
+from chipmill.store.writing import disk_errors, drafted
 from chipmill.training.batch import Names
 from chipmill.training.selection import (
     StoreLike,

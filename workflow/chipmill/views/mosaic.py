@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from chipmill.store.writing import drafting
-from chipmill.errors import path_of
-from chipmill.store.reading import as_store
 import logging
 import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +13,7 @@ import numpy as np
 
 from chipmill import progress
 from chipmill.compiling import kernel
-from chipmill.errors import InputError, WorkError
+from chipmill.errors import InputError, WorkError, path_of
 from chipmill.model.arrays import Array, Floats, Ints
 from chipmill.model.frames import Frames
 from chipmill.model.grid import Grid, Window
@@ -30,9 +26,9 @@ from chipmill.runtime import worker
 from chipmill.runtime.threads import in_threads
 from chipmill.store.adding import Entries
 from chipmill.store.places import band_titles, frames_of
-from chipmill.store.reading import Store
+from chipmill.store.reading import Store, as_store
 from chipmill.store.status import with_pixels
-from chipmill.store.writing import disk_errors, replacing
+from chipmill.store.writing import disk_errors, drafting, replacing
 from chipmill.views.output import output_file
 
 log = logging.getLogger(__name__)

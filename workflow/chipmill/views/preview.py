@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from chipmill.store.writing import drafting
 import logging
 import math
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -32,7 +30,7 @@ from chipmill.rasters.blocks import BlockReader, windows
 from chipmill.rasters.gdal import is_gdals
 from chipmill.runtime import worker
 from chipmill.runtime.threads import in_threads
-from chipmill.store.writing import check_space, disk_errors, replacing
+from chipmill.store.writing import check_space, disk_errors, drafting, replacing
 from chipmill.views.colour import COMPOSITES, tone
 from chipmill.views.inputs import DEFAULT_BANDS, band_names, open_scenes
 from chipmill.views.output import output_file

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from chipmill.store.writing import drafted
 import logging
 import math
 import os
@@ -31,7 +30,7 @@ from chipmill.runtime.session import Runtime
 from chipmill.runtime.settings import ClusterSettings
 from chipmill.runtime.threads import in_threads
 from chipmill.runtime.worker import Monitor, Task
-from chipmill.store.writing import disk_errors, replacing
+from chipmill.store.writing import disk_errors, drafted
 from chipmill.views.cells import write_csv
 from chipmill.views.inputs import DEFAULT_BANDS, band_names, open_scenes
 from chipmill.views.output import output_file

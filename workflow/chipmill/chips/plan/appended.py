@@ -35,7 +35,9 @@ def on_old_rows(
     systems = [crs for crs, _ in frames.by_system()]
     crs, middle = systems[0] if len(systems) == 1 else WGS84, np.array([recipe.size / 2])
     x, y = (values[samples.seq, 0] for values in frames.places(crs, middle, middle))
-    middles = replace(samples, x=x, y=y, crs=crs, tile=None, tile_names=(), shapes=None, columns=pa.table({}))
+    middles = replace(
+        samples, x=x, y=y, crs=crs, tile=None, tile_names=(), shapes=None, columns=pa.table({})
+    )
     bare = Offers(recipe=replace(recipe, layer=Layer()), scenes=(), named=(), offered=frozenset())
     plan = make_plan(middles, free_points(middles), bare, sources, frames=frames, may_miss=may_miss)
     return replace(plan, usable=with_pixels(store))
@@ -68,7 +70,9 @@ def _pooled(new: SceneRecord, records: Sequence[SceneRecord]) -> SceneRecord:
 
 def _check_pixels(store: Store, frames: Frames, plan: Plan) -> None:
     had = np.unique(frames.pixel_width[frames.system >= 0])
-    widths = [scene.grid.pixel_width for scene in plan.scenes if scene.grid and not scene.unreadable]
+    widths = [
+        scene.grid.pixel_width for scene in plan.scenes if scene.grid and not scene.unreadable
+    ]
     if plan.frames is not None:
         widths = np.unique(plan.frames.pixel_width[plan.frames.system >= 0]).tolist()
     if other := [width for width in widths if not np.isclose(width, had, 1e-6, 0).any()]:
@@ -96,7 +100,9 @@ def with_classes(source: Source, before: Sequence[str] | None) -> Source:
     classes = list(dict.fromkeys([*before[1:], *source.classes]))
     values, place = source.features.values, {name: n for n, name in enumerate(classes, 1)}
     if len(classes) >= np.iinfo(values.dtype).max:
-        raise InputError(f"The layer {source.layer.name} now has too many classes for {values.dtype}.")
+        raise InputError(
+            f"The layer {source.layer.name} now has too many classes for {values.dtype}."
+        )
     table = np.arange(np.iinfo(values.dtype).max + 1 if values.itemsize < 4 else len(classes) + 1)
     table[1 : len(source.classes) + 1] = [place[name] for name in source.classes]
     features = replace(source.features, values=table[values].astype(values.dtype))

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from collections.abc import Mapping
-from chipmill.model.records import SceneRecord
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +21,7 @@ from chipmill.model.frames import Frames
 from chipmill.model.grid import Grid
 from chipmill.model.projection import WGS84
 from chipmill.model.recipe import Recipe
+from chipmill.model.records import SceneRecord
 from chipmill.model.samples import Samples
 from chipmill.model.scene import Scene
 from chipmill.model.schema import Schema

@@ -81,7 +81,9 @@ def write_shared(store: Store, root: dict[str, Any], place: Location) -> bytes:
             source, array = store._arrays[name], store._arrays[name].layout
             about = {key: value for key, value in array.attributes.items() if key != "channels"}
             stored, rows = root["renamed"].get(name, name), _chunk_rows(array)
-            target = _create(place / stored, array.shape, array.dtype, rows, array.dimensions, about)
+            target = _create(
+                place / stored, array.shape, array.dtype, rows, array.dimensions, about
+            )
             for start in range(0, len(source), rows * _CHUNKS_AT_ONCE):
                 piece = source.read(start, start + rows * _CHUNKS_AT_ONCE)
                 target[start : start + len(piece)] = piece.view(array.dtype)
@@ -156,7 +158,10 @@ def _labels(store: Store, axis: str, node: dict[str, Any] | None = None) -> tupl
     if node and node.get("data_type") != "string":
         return ()
     for spec in (spec for spec in store.fields.values() if not spec.ragged):
-        if store[spec.name].layout.dimensions[-1] == axis and (len(spec.channels),) == spec.shape[-1:]:
+        if (
+            store[spec.name].layout.dimensions[-1] == axis
+            and (len(spec.channels),) == spec.shape[-1:]
+        ):
             return spec.channels
     return ()
 
@@ -171,7 +176,9 @@ def _labelled(
         if (names := _labels(store, axis, nodes.get(axis))) and not axis.isdigit():
             yield axis, axis, np.array(names, object), {}
     taken = {name.casefold() for name in (*taken, layout.METADATA)}
-    for own, shown in zip(store.table_columns, shown_names(store, store.table_columns), strict=True):
+    for own, shown in zip(
+        store.table_columns, shown_names(store, store.table_columns), strict=True
+    ):
         name = _UNFIT.sub(lambda found: "_" * (found.start() > 0), shown)[:60] or "column"
         while name.casefold() in taken:
             name += "_input"
@@ -208,7 +215,7 @@ def _coordinates(store: Store, name: str) -> Array | None:
     from chipmill.samples.tables.table import Table
 
     about = store.attributes.get("points") or {}
-    names = [about.get("x"), about.get("y")]
+    names = [about.get("x", ""), about.get("y", "")]
     if name not in names or not {*names} <= {*store.table_columns} or names[0] == names[1]:
         return None
     kinds: list[Kind] = ["longitude", "latitude"]

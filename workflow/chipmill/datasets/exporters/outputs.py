@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import json
-from typing import Any, cast
-from chipmill.datasets.exporters import copies
-from chipmill.errors import ChipmillError, WorkError, bullets
-from chipmill.store.layout import COPY, METADATA
-from chipmill.store.locations import Location, Url, location
-from chipmill.store.reading import is_copy
-from chipmill.store.verify import damaged_files
-from chipmill.store.writing import drafted, drafting
-from chipmill.store.reading import as_store
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, cast
 
-from chipmill.datasets.exporters import arrays, geotiffs, records, tables
+from chipmill.datasets.exporters import arrays, copies, geotiffs, records, tables
 from chipmill.datasets.exporters.selection import select
-from chipmill.errors import InputError
+from chipmill.errors import ChipmillError, InputError, WorkError, bullets
 from chipmill.model.arrays import Ints
-from chipmill.store.reading import Store
-from chipmill.store.writing import check_space, disk_errors, replacing, sync, unique
+from chipmill.store.layout import COPY, METADATA
+from chipmill.store.locations import Location, Url, location
+from chipmill.store.reading import Store, as_store, is_copy
+from chipmill.store.verify import damaged_files
+from chipmill.store.writing import (
+    check_space,
+    disk_errors,
+    drafted,
+    drafting,
+    sync,
+)
 
 _FILES = ("npz", "npy", "parquet", "gpkg")
 _COPIES = ("zarr", "store")
@@ -57,7 +56,9 @@ def export(
         raise InputError(f"--format {kind} keeps every row in its place, with the split.")
     if isinstance(place, Url):
         if kind != "zarr":
-            raise InputError("The output of an export must be a path, not a URL, but for --format zarr.")
+            raise InputError(
+                "The output of an export must be a path, not a URL, but for --format zarr."
+            )
         _upload(store, _root(store, fields), place, overwrite)
         return cast("Path", place)
     target = _target(place, store)
@@ -143,7 +144,9 @@ def _upload(store: Store, root: dict[str, Any], place: Url, overwrite: bool) -> 
             if not is_ours and mark not in before:
                 raise InputError(f"{place} holds what is no export, so it is never replaced.")
             if is_ours and not overwrite and mark not in before:
-                raise InputError(f"{place} holds an earlier export. Pass --overwrite to replace it.")
+                raise InputError(
+                    f"{place} holds an earlier export. Pass --overwrite to replace it."
+                )
         _require_sound(store, root)
         files.pipe_file(mark, b"Run the export again to finish it.\n")
         for names in ([last], [name for name in before if name not in (mark, last)]):

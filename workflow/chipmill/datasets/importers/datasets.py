@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
-from chipmill.errors import path_of, wrong_kind
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from numbers import Integral
 from pathlib import Path
@@ -17,7 +15,7 @@ from chipmill.datasets.importers.engine import build_store
 from chipmill.datasets.importers.plan import ImportOptions
 from chipmill.datasets.importers.scanning import Scanner
 from chipmill.datasets.importers.sources import expand
-from chipmill.errors import InputError
+from chipmill.errors import InputError, path_of, wrong_kind
 from chipmill.model.fingerprint import fingerprint
 from chipmill.rasters.folders import PathLike, is_folder
 from chipmill.runtime.session import Runtime
@@ -60,8 +58,9 @@ def import_dataset(
     `resize` is a side or (height, width), for image folders and pairs. `splits` is the folder of
     BigEarthNet's split lists. `table` (a path or a DataFrame) and `key` are for npz.
     """
-    listed = sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
-    if not all(isinstance(each, str | os.PathLike) for each in (listed := list(listed))):
+    many = isinstance(sources, Iterable) and not isinstance(sources, str)
+    listed: list[Any] = list(sources) if many else [sources]  # type: ignore[arg-type]
+    if not all(isinstance(each, str | os.PathLike) for each in listed):
         raise wrong_kind("sources", "a path or a glob, or a list of them", sources)
     path_of(out, "out")
     options = ImportOptions(

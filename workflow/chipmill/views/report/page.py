@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from chipmill.store.writing import drafted
-from chipmill.errors import path_of
-from chipmill.store.reading import as_store
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -14,11 +11,11 @@ from typing import Any
 import jinja2
 
 from chipmill import progress
-from chipmill.errors import InputError
+from chipmill.errors import InputError, path_of
 from chipmill.model.records import scene_records
-from chipmill.store.reading import Store
+from chipmill.store.reading import Store, as_store
 from chipmill.store.rows import code_counts
-from chipmill.store.writing import disk_errors, replacing
+from chipmill.store.writing import disk_errors, drafted
 from chipmill.views import pictures
 from chipmill.views.notebook import describe_field
 from chipmill.views.output import output_file
