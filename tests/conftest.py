@@ -1,3 +1,4 @@
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ def shared_data():
 @pytest.fixture(scope="session")
 def client():
     from distributed import Client, LocalCluster
+
+    logging.getLogger("distributed.worker").setLevel(logging.WARNING)
 
     with (
         LocalCluster(

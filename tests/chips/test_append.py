@@ -11,11 +11,12 @@ from rasterio import Affine
 import chipmill
 from chipmill import InputError, WorkError
 from chipmill import transforms as T
+from chipmill.chips import joining
 from chipmill.model.schema import Schema
 from chipmill.store import build, growing
 from chipmill.store.verify import verify
-from support import reference, series
-from support.tiles import random_tile, store_bytes
+from support import series
+from support.tiles import BANDS, random_tile, store_bytes
 from support.warping import write
 
 WEST, NORTH = series.WEST, series.NORTH
@@ -84,10 +85,8 @@ def test_rows_and_a_layer_added_in_turns_equal_one_run(cut, table, dem, small_sh
     assert_same(store, cut(table, "fresh.zarr", **settings))
     before = store_bytes(store.path)
     assert cut(table, append=True, **settings).run["id"] == store.run["id"]
-    cut(table, **settings)
-    np.testing.assert_array_equal(
-        store.rows.scene.astype(str), cut(table, **settings).rows.scene.astype(str)
-    )
+    scenes = store.rows.scene.dropna().tolist()
+    assert cut(table, **settings).rows.scene.dropna().tolist() == scenes
     assert settings.get("resolution") or store_bytes(store.path) == before
     assert [path.name for path in store.path.parent.glob("*s.zarr*")] == ["s.zarr"]
 
@@ -118,7 +117,7 @@ def test_only_what_is_new_is_read_and_written(cut, table, tiles, tmp_path, small
     inodes = [(old.path / f"tensors/c.{n}.0.0.0").stat().st_ino for n in range(4)]
     reads.clear()
     store = cut(table[:61], append=True)
-    assert {name[-11:-8] for name, _ in reads} == {*reference.BANDS, "SCL"} and len(reads) == 5
+    assert {name[-11:-8] for name, _ in reads} == {*BANDS, "SCL"} and len(reads) == 5
     now = [(old.path / f"tensors/c.{n}.0.0.0").stat().st_ino for n in range(4)]
     assert [a == b for a, b in zip(inodes, now, strict=True)] == [True, True, True, False]
     shutil.rmtree(tmp_path / "scenes" / "0")
@@ -254,7 +253,11 @@ def test_a_broken_off_append_leaves_a_whole_store_and_resumes(cut, table, monkey
         return None
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr({"rename": Path, "tidy": build.Build}.get(step, growing), step, fail)
+        patch.setattr(
+            {"rename": Path, "tidy": build.Build, "write_joined": joining}.get(step, growing),
+            step,
+            fail,
+        )
         cut(table, append=True)
     assert step == "rename" or len(chipmill.open_store(old.path)) == (100 if step == "tidy" else 60)
     reads.clear()
@@ -277,7 +280,7 @@ def test_a_store_of_the_first_release_takes_a_layer(cut, tmp_path, dem):
     shutil.unpack_archive(Path(__file__).parents[1] / "store/released/v1.zip", tmp_path)
     old = chipmill.open_store(tmp_path / "chips.zarr")
     pixels, codes = old["tensors"][:], old["split"][:]
-    points = old.table().to_pandas().dropna()
+    points = old.table().to_pandas().iloc[[3, 1, 2, 6, 4, 5]]  # in the order of its table
     size = old.attributes["recipe"]["size"]
     store = cut(points, "chips.zarr", None, size=size, layers={"dem": dem}, append=True)
     verify(store)

@@ -1,5 +1,6 @@
 """public.txt lists every name that a program may use. Lines are added to it, and never removed."""
 
+import ast
 import dataclasses
 import inspect
 from pathlib import Path
@@ -13,6 +14,7 @@ from chipmill.config.model import Config
 from chipmill.runtime.settings import ClusterSettings, JobQueueSettings
 from chipmill.training.statistics import Statistics
 from chipmill.views import notebook as display
+from chipmill.views.forecast import DryRun
 
 
 def parameters(name, function):
@@ -42,6 +44,11 @@ def public_names():
         for name in module.__all__:
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
     yield from members("Statistics", Statistics)
+    yield from (f"DryRun.{each.name}" for each in dataclasses.fields(DryRun))
+    # From its source, since importing it needs Lightning.
+    tree = ast.parse(Path(chipmill.__file__).with_name("lightning.py").read_text())
+    module = next(node for node in tree.body if getattr(node, "name", "") == "DataModule")
+    yield f"chipmill.lightning.DataModule({ast.unparse(module.body[1].args)})"
     yield from list(parameters("chipmill.Store.show", display.show))[3:]
     for name, command in typer.main.get_command(make_app()).commands.items():
         yield f"chipmill {name}"

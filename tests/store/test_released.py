@@ -27,8 +27,9 @@ def expected(folder):
 
 
 @pytest.mark.parametrize("folder", [2], indirect=True)
-def test_a_series_keeps_its_steps_layers_and_added_field(folder, expected):
-    store = chipmill.open_store(folder / "chips.zarr")
+@pytest.mark.parametrize("name", ["chips.zarr", "shared.zarr"])
+def test_a_series_keeps_its_steps_layers_and_added_field(folder, expected, name):
+    store = chipmill.open_store(folder / name)
     for name in ("tensors", "observations", "acquired", "crop", "score"):
         np.testing.assert_array_equal(store[name][:], expected[name], strict=True)
     assert store["time"][:].astype(str).tolist() == ["2023-03-01T00:00:00", "2023-04-01T00:00:00"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from chipmill.model.arrays import Floats, Ints
+from chipmill.model.arrays import Bools, Floats, Ints
 from chipmill.model.projection import units
 from chipmill.store.places import centres_of, frames_of
 from chipmill.store.reading import Store
@@ -18,33 +18,39 @@ def same_rows(store: Store, old: Store) -> Ints:
     """Return each row's SEQ in `old`, or -1.
 
     That is the row with the same cells in all the shared columns, unless it lies elsewhere, or
-    else the nearest one within a pixel or so.
+    else the nearest one within a pixel or so. No row of `old` is found twice.
     """
     import pandas as pd
 
     shared = [name for name in store.table_columns if name in old.table_columns]
-    found = pd.Index(_identities(old, shared)).get_indexer(_identities(store, shared))
-    here, there = _on_map(store), _on_map(old)
+    (before, _), (now, repeated) = _identities(old, shared), _identities(store, shared)
+    found, here, there = pd.Index(before).get_indexer(now), _on_map(store), _on_map(old)
     reach = _PIXELS_APART * max(_pixel_metres(store), _pixel_metres(old))
 
-    def are_apart(rows: Ints) -> Ints:
-        gaps = np.hypot(*(here[rows, :2] - there[found[rows], :2]).T) * here[rows, 2]
-        return rows[gaps > reach]
+    def metres(rows: Ints, places: Floats) -> Floats:
+        return np.hypot(*(here[rows, :2] - places[:, :2]).T) * here[rows, 2]
 
-    found[are_apart(np.flatnonzero(found >= 0))] = -1
+    # Cells that several rows have say little, so such a row must be on the very spot.
+    rows = np.flatnonzero(found >= 0)
+    found[rows[metres(rows, there[found[rows]]) > np.where(repeated[rows], 1e-3, reach)]] = -1
     lost = np.flatnonzero((found < 0) & ~np.isnan(here[:, 0]))
-    if len(lost) and len(placed := np.flatnonzero(~np.isnan(there[:, 0]))):
+    spare = np.setdiff1d(np.flatnonzero(~np.isnan(there[:, 0])), found)
+    if len(lost) and len(spare):
         import shapely
 
-        spots, first = np.unique(there[placed, :2], axis=0, return_index=True)
+        spare = spare[np.lexsort(there[spare, 1::-1].T)]
+        spots, first, counts = np.unique(there[spare, :2], True, False, True, axis=0)
         nearest = shapely.STRtree(shapely.points(spots)).nearest(shapely.points(here[lost, :2]))
-        found[lost] = placed[first[nearest]]
-        found[are_apart(lost)] = -1
+        order = np.lexsort((gaps := metres(lost, spots[nearest]), nearest))
+        lost, nearest, gaps = lost[order], nearest[order], gaps[order]
+        turn = np.arange(len(lost)) - np.searchsorted(nearest, nearest)
+        fit = (turn < counts[nearest]) & (gaps <= reach)
+        found[lost[fit]] = spare[(first[nearest] + turn)[fit]]
     return found
 
 
-def _identities(store: Store, columns: list[str]) -> Ints:
-    """Hash each row's cells, with how many equal rows came before it."""
+def _identities(store: Store, columns: list[str]) -> tuple[Ints, Bools]:
+    """Hash each row's cells, with how many equal rows came before it. Tell which have equals."""
     import pandas as pd
 
     cells = pd.Series(np.zeros(len(store), np.uint64))
@@ -52,7 +58,9 @@ def _identities(store: Store, columns: list[str]) -> Ints:
         text = store.table(columns).to_pandas(integer_object_nulls=True).astype(str)
         cells = pd.util.hash_pandas_object(text, index=False)
     both = pd.DataFrame({"cells": cells, "turn": cells.groupby(cells).cumcount()})
-    return pd.util.hash_pandas_object(both, index=False).to_numpy()
+    return pd.util.hash_pandas_object(both, index=False).to_numpy(), cells.duplicated(
+        False
+    ).to_numpy()
 
 
 def _on_map(store: Store) -> Floats:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from chipmill.errors import InputError, WorkError
 from chipmill.model.arrays import Array
@@ -31,11 +32,12 @@ def kept_root(store: Store, fields: Collection[str]) -> dict[str, Any]:
     """Return the store's root with these fields alone, and nothing that others put in it."""
     root = copy.deepcopy(store._root)
     attributes, dropped = root["attributes"], store.fields.keys() - set(fields)
+    dropped |= {f"{name}_band".removeprefix("tensors_") for name in dropped}
     schema = attributes["schema"]
     schema["fields"] = [spec for spec in schema["fields"] if spec["name"] in fields]
     for name in ("added", "layers", "cover", "classes", "statistics", "checksums"):
         for key in [*attributes.get(name, ())]:
-            if key.partition("/")[0] in dropped | {f"{field}_band" for field in dropped}:
+            if key.partition("/")[0] in dropped:
                 del attributes[name][key]
     return layout.root(attributes, own_nodes(root)) | {"run": store.run}
 
@@ -195,6 +197,9 @@ def _column(store: Store, name: str) -> tuple[Array, dict[str, Any]] | None:
         return times.view(np.int64), Layout.in_one_file(name, "M8[s]", (1,), ()).attributes
     if pa.types.is_binary(column.type) or (values := typed(column, exact=True)) is None:
         return None
+    if pa.types.is_large_string(values.type) and _has_decimal_commas(store):
+        dotted = typed(pc.replace_substring(pc.replace_substring(values, ".", " "), ",", "."))
+        values = dotted if dotted is not None and pa.types.is_floating(dotted.type) else values
     if pa.types.is_integer(values.type) and values.null_count:
         try:
             values = values.cast(pa.float64())
@@ -206,6 +211,13 @@ def _column(store: Store, name: str) -> tuple[Array, dict[str, Any]] | None:
     if (numbers := _coordinates(store, name)) is not None:
         return numbers, {}
     return values.fill_null("").to_numpy(zero_copy_only=False), {}
+
+
+def _has_decimal_commas(store: Store) -> bool:
+    """By itself, `1,2` might be a list. The positions show how the table writes numbers."""
+    name = (store.attributes.get("points") or {}).get("x")
+    cells = store.table([name]).column(0)[:1000].to_pylist() if name in store.table_columns else ()
+    return any(re.fullmatch(r"-?\d+,(\d\d?|\d{4,})", str(cell)) for cell in cells)
 
 
 def _coordinates(store: Store, name: str) -> Array | None:
