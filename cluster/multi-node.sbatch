@@ -29,6 +29,9 @@ done
 export DASK_LOGGING__DISTRIBUTED=warning
 # Dask's own allocator setting slows the JPEG 2000 decoder.
 export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON="{'MALLOC_TRIM_THRESHOLD_': 67108864, 'MALLOC_MMAP_THRESHOLD_': 33554432}"
+# Dask's monitor and dask-cuda would query the cards, which fails under MIG. The latter would also
+# move workers off the job's cores.
+export DASK_DISTRIBUTED__DIAGNOSTICS__NVML=False DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC=1
 network=(--protocol tls --scheduler-file "$private/scheduler.json" ${INTERFACE:+--interface "$INTERFACE"})
 
 if [[ ${SLURM_GPUS_ON_NODE:-0} -gt 0 ]]; then

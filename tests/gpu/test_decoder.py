@@ -18,7 +18,7 @@ from support.blocks import cut, describe, noise, some_cells, windows, write_inde
     ],
 )
 def decode(request):
-    decoder = codec.open_decoder(2, on_cpu=request.param == "cpu")
+    decoder = codec.open_decoder(on_cpu=request.param == "cpu")
     assert decoder is not None
 
     def to_numpy(codestreams):

@@ -33,14 +33,19 @@ def test_the_histogram_is_numpys(cuda, kind, nodata):
     rows, cols = (np.arange(side) // 2 - 1 for side in block.shape)
     scl = random.integers(3, 7, (rows[-1] + 1, cols[-1] + 1)).astype(np.uint8)
     in_mask = np.isin(np.arange(256), [4, 5, 6]).astype(np.uint8)
-    counts = xp.full(BINS, 2**40, np.int64)
+    counts = xp.full(3 * BINS, 2**40, np.int64)
 
     view = MaskView(scl=scl, rows=rows, cols=cols)
-    cuda.count(xp.asarray(block), nodata, view, xp.asarray(in_mask), counts)
+    other = MaskView(scl=np.full((1, 1), 4, np.uint8), rows=np.zeros(2, int), cols=np.zeros(3, int))
+    blocks = cuda.Blocks(
+        [xp.full((2, 3), 7, np.uint8), xp.asarray(block)], [block], [0, nodata, nodata]
+    )
+    cuda.count(blocks, [(0, 0, other), (1, 2, view), (2, 1, view)], xp.asarray(in_mask), counts)
 
     values = block[2:, 2:][scl[np.ix_(rows[2:], cols[2:])] != 3]
     expected = np.bincount(np.where(values == nodata, 0, values), minlength=BINS)
-    np.testing.assert_array_equal(cuda.to_host(counts), 2**40 + expected)
+    expected = [np.bincount([7] * 6, minlength=BINS), expected, expected]
+    np.testing.assert_array_equal(cuda.to_host(counts), 2**40 + np.concatenate(expected))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
@@ -56,7 +61,8 @@ def test_chips_are_numpys_over_every_edge(cuda, size, step, dtype):
     lefts = np.r_[0, len(cols) - 1, 1 - size, random.integers(1 - size, len(cols), count)]
     view = ChipView(rows=rows, cols=cols, slots=np.arange(len(tops)), tops=tops, lefts=lefts)
 
-    found = cuda.gather(cuda.xp.asarray(block), nodata, view, size)
+    blocks = cuda.Blocks([cuda.xp.asarray(block)], [block[:3, :5], block], [nodata] * 3)
+    found = cuda.gather(blocks, [(2, view.some(0, 5)), (0, view.some(5, len(tops)))], size)
 
     ground = np.pad(np.where(block == nodata, 0, block)[np.ix_(rows, cols)], size)
     windows = np.lib.stride_tricks.sliding_window_view(ground, (size, size))

@@ -67,7 +67,8 @@ def run(folder, job, **options):
 def test_a_cuda_run_writes_the_cpus_store(tmp_path, job, client, devices):
     done = run(tmp_path, job, **devices)
     assert done.returncode == 0, done.stderr
-    assert "Backend: cuda" in done.stderr and "nvImageCodec" not in done.stderr
+    assert "Backend: cuda" in done.stderr and "Warning" not in done.stderr
+    assert "[ERROR]" not in done.stdout + done.stderr
     assert f"Self-check: {'2 GPU workers' if devices else ''}" in done.stderr
     chipmill.extract(job.points, None, tmp_path / "cpu.zarr", client=client, backend="cpu")
     assert store_bytes(tmp_path / "out.zarr") == store_bytes(tmp_path / "cpu.zarr")

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import rasterio
 import shapely
+from PIL import Image
 from pyproj import Transformer
 from rasterio import Affine
 
@@ -93,3 +94,49 @@ def test_the_inputs_of_prithvi_and_clay_have_their_scale_dates_and_places(tmp_pa
     assert batch["gsd"] == 10 and batch["waves"][[0, -1]].tolist() == pytest.approx([0.493, 2.19])
     with pytest.raises(ValueError, match="--bands B02,B03,B04,B8A,B11,B12"):
         next(models["prithvi_batches"](single))
+
+
+@pytest.mark.parametrize("kind", ["chips", "folder"])
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.heavy), pytest.param("gpu", marks=pytest.mark.gpu)],
+)
+def test_dali_makes_augmented_views(tmp_path, client, kind, device):
+    pytest.importorskip("nvidia.dali")
+    if kind == "chips":
+        (tile := random_tile()).write_flat(tmp_path / "scenes")
+        points = pd.DataFrame(dict(zip("xy", tile.points(8), strict=True)))
+        job = points, tmp_path / "scenes", tmp_path / "s"
+        store, field, white = chipmill.extract(*job, crs="EPSG:32630", client=client), "tensors", 1
+    else:
+        (tmp_path / "pets/cat").mkdir(parents=True)
+        for n in range(8):
+            pixels = np.random.default_rng(n).integers(0, 256, (16 + 5 * n, 16 + 2 * n, 3), "uint8")
+            Image.fromarray(pixels).save(tmp_path / f"pets/cat/{n}.png")
+        store = chipmill.import_dataset(
+            "imagefolder", tmp_path / "pets", tmp_path / "s", client=client
+        )
+        field, white = "image", 255
+    figures = chipmill.stats(store, scaled=True, save=False)
+    make = runpy.run_path(EXAMPLES / "dali_views.py")["views_pipeline"]
+    still = {"area": (1, 1), "aspect": 1, "flip": 0, "jitter": 0, "gray": 0}
+
+    def views(**options):
+        *made, seq = make(store, field, 16, batch_size=8, device=device, **options).run()
+        assert seq.as_cpu().as_array().tolist() == list(range(8))
+        batches = np.array([each.as_cpu().as_array() for each in made])
+        return np.moveaxis(batches, 2, -1) * figures.std + figures.mean
+
+    image = store[field][0] / white
+    np.testing.assert_allclose(views(**still)[:, 0], [image] * 2, atol=2e-3)
+    np.testing.assert_allclose(views(**still | {"flip": 1})[0, 0], image[::-1, ::-1], atol=2e-3)
+    gray = views(**still | {"gray": 1})[0, 0]
+    assert np.ptp(gray[..., -3:], axis=2).max() < 2e-3 < np.ptp(gray[..., -1])
+    jittered = views(**still | {"jitter": 0.4})[0, 0]
+    assert abs(jittered - image)[..., -3:].max() > 0.02
+    for changed in gray, jittered:
+        np.testing.assert_allclose(changed[..., :-3], image[..., :-3], atol=2e-3)
+    three = views(views=3)
+    assert (
+        three.shape[:4] == (3, 8, 16, 16) and (np.ptp(three, axis=0).max(axis=(1, 2, 3)) > 0).all()
+    )

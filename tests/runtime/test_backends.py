@@ -9,11 +9,15 @@ import pytest
 
 from chipmill.errors import InputError
 from chipmill.runtime import gpus
+from chipmill.runtime.jobs import job_options
 from chipmill.runtime.session import Runtime
-from chipmill.runtime.settings import ClusterSettings
+from chipmill.runtime.settings import ClusterSettings, JobQueueSettings
+from support.clusters import environment
+from support.tiles import notebook_job
 
 NVML = r"""
 #include <stdio.h>
+#include <stdlib.h>
 int nvmlInit_v2(void) { return 0; }
 int nvmlShutdown(void) { return 0; }
 int nvmlSystemGetDriverVersion(char *s, unsigned n) { snprintf(s, n, "570.1"); return 0; }
@@ -23,6 +27,9 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned i, long *d) { *d = (1L << 40) + i; re
 int nvmlDeviceGetName(long d, char *s, unsigned n) { snprintf(s, n, "Card"); return 0; }
 int nvmlDeviceGetUUID(long d, char *s, unsigned n) { snprintf(s, n, "GPU-%lx-0", d); return 0; }
 int nvmlDeviceGetMemoryInfo(long d, unsigned long long *m) { m[0] = 8ULL << 30; return 0; }
+int nvmlDeviceGetCudaComputeCapability(long d, int *major, int *minor) {
+    *major = getenv("VOLTA") ? 7 : 8; *minor = 0; return 0;
+}
 """
 
 
@@ -68,7 +75,7 @@ def test_cuda_without_a_gpu_is_refused_with_the_remedy():
 def test_auto_takes_the_gpus(three_gpus, caplog):
     assert backend() == "cuda"
     assert caplog.messages == ["Backend: cuda (3 GPUs: Card)"]
-    assert gpus.inventory().gpus[2] == gpus.Gpu("2", "Card", 8 << 30, "GPU-10000000002-0")
+    assert gpus.inventory().gpus[2] == gpus.Gpu("2", "Card", 8 << 30, "GPU-10000000002-0", (8, 0))
 
 
 def test_a_gpu_without_the_packages_names_the_extra(three_gpus, monkeypatch, caplog):
@@ -122,3 +129,64 @@ def test_cuda_is_refused_on_workers_without_a_gpu(client):
         pytest.raises(InputError, match=r"Worker \d \(and 1 more\) cannot run the cuda backend"),
     ):
         runtime.start(tasks=1)
+
+
+def test_a_card_that_cuda_13_dropped_is_sent_to_12(three_gpus, monkeypatch):
+    monkeypatch.setenv("VOLTA", "1")
+    monkeypatch.setattr(gpus.metadata, "distributions", lambda name: [name])
+    with pytest.raises(InputError, match=r"dropped the Card \(compute capability 7.0.*\[cuda12\]"):
+        backend(backend="cuda")
+
+
+FORBIDDING_PYNVML = """
+class NVMLError(Exception): pass
+def __getattr__(name):
+    if name.startswith("NVMLError"):
+        return type(name, (NVMLError,), {})
+    if name.startswith("__"):
+        raise AttributeError(name)
+    def call(*args):
+        if name not in ("nvmlInit", "nvmlDeviceGetCount"):
+            raise NVMLError("Insufficient Permissions")
+        return 1
+    return call
+"""
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.heavy)],
+)
+def test_a_run_asks_nothing_of_a_card_that_forbids_it(tmp_path, backend):
+    (tmp_path / "pynvml.py").write_text(FORBIDDING_PYNVML)
+    points = notebook_job(tmp_path, tiles=1, points=4, shape=(48, 48)).points
+    flags = "--points", points, "-o", tmp_path / "s.zarr", "--backend", backend
+    env = environment(tmp_path, NUMBA_ENABLE_CUDASIM=str(int(backend == "cuda")))
+    done = subprocess.run(
+        [sys.executable, "-m", "chipmill", "run", *flags], env=env, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("system", "directive", "expected"),
+    [
+        ("slurm", "--partition=gpu", ["--partition=gpu", "--gres=gpu:2"]),
+        ("slurm", "--constraint=big-GPU", ["--constraint=big-GPU", "--gres=gpu:2"]),
+        ("slurm", "--gpu-bind=closest", ["--gpu-bind=closest", "--gres=gpu:2"]),
+        ("slurm", "--gres=tmp:9,gpu:a100:2", ["--gres=tmp:9,gpu:a100:2"]),
+        ("slurm", "--gpus-per-node 2", ["--gpus-per-node 2"]),
+        ("slurm", "-G2\n", ["-G2"]),
+        ("pbs", "-l select=1:model=gpu", ["-l select=1:model=gpu:ngpus=2"]),
+        ("pbs", "-l select=1:ngpus=4", ["-l select=1:ngpus=4"]),
+    ],
+)
+def test_a_job_asks_for_its_gpus_unless_a_directive_does(system, directive, expected):
+    queue = JobQueueSettings(system=system, gpus=2, directives=[directive])
+    assert job_options(queue, "cuda", threaded=True)["job_extra_directives"] == expected
+
+
+@pytest.mark.parametrize("key", ["queue", "account", "interface", "python", "directives"])
+def test_a_line_break_never_reaches_a_jobs_script(key):
+    with pytest.raises(ValueError, match=f"(?s){key}.*line break"):
+        JobQueueSettings(system="slurm", **{key: ["a\nb"] if key == "directives" else "a\rb"})

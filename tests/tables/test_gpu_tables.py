@@ -1,12 +1,20 @@
 import sys
+from importlib.util import find_spec
 
 import pytest
 
 from chipmill.samples.tables.dialect import sniff
-from chipmill.samples.tables.gpu import parse_on_gpu, plain_rows
+from chipmill.samples.tables.gpu import parse_on_gpu
 from chipmill.samples.tables.text import parse_on_cpu
 
 PLAIN = "name,code,lon,lat\n Café ,007,-3.10,53.2\nNA,,,\n#4,null,1,\n"
+# cuDF's strings follow pandas's.
+STAND_IN = """
+import pandas, pyarrow
+pandas.Series.to_arrow = lambda self: pyarrow.array(self.tolist())
+def read_text(path, delimiter):
+    return pandas.Series([line.decode() for line in open(path, "rb")], dtype=object)
+"""
 
 
 def saved(tmp_path, text):
@@ -20,10 +28,11 @@ def saved(tmp_path, text):
     [PLAIN, PLAIN.strip(), PLAIN.replace("\n", "\r\n"), "\ufeffSites\n" + PLAIN.replace(",", "\t")],
 )
 def test_cudf_returns_what_the_cpu_reader_returns(tmp_path, text):
-    pytest.importorskip("cudf")
+    if not find_spec("cudf"):
+        pytest.skip("needs cuDF")
     path, dialect = saved(tmp_path, text)
     cells = parse_on_gpu(path, dialect)
-    assert cells is not None
+    assert cells is not None and "cudf" not in sys.modules
     assert cells.equals(parse_on_cpu(path, dialect))
 
 
@@ -38,8 +47,12 @@ def test_cudf_returns_what_the_cpu_reader_returns(tmp_path, text):
         ("\n", 0),
     ],
 )
-def test_cudf_is_given_only_plain_tables(tmp_path, last, rows):
-    assert plain_rows(*saved(tmp_path, PLAIN + last)) == rows
+def test_cudf_reads_only_plain_tables_and_not_in_this_process(tmp_path, monkeypatch, last, rows):
+    (tmp_path / "cudf.py").write_text(STAND_IN)
+    monkeypatch.syspath_prepend(tmp_path)
+    cells = parse_on_gpu(*(table := saved(tmp_path, PLAIN + last)))
+    assert cells.equals(parse_on_cpu(*table)) and len(cells) == rows if rows else cells is None
+    assert "cudf" not in sys.modules
 
 
 def test_the_cpu_reads_when_cudf_is_absent(read, monkeypatch, caplog):
@@ -53,4 +66,4 @@ def test_the_cpu_reads_with_a_warning_when_cudf_fails(read, tmp_path, monkeypatc
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "cudf", raising=False)
     assert read(PLAIN, gpu=True).columns.equals(read(PLAIN).columns)
-    assert "cuDF could not read the table (no driver)" in caplog.text
+    assert "cuDF could not read the table (RuntimeError: no driver)" in caplog.text

@@ -102,7 +102,7 @@ def _libraries() -> Iterator[tuple[str, str]]:
 
 def _extras(inventory: gpus.Inventory) -> Iterator[tuple[str, str]]:
     installed = (major for major in (13, 12) if _version(f"cupy-cuda{major}x"))
-    major = next(installed, 12 if inventory.cuda_major == 12 else 13)
+    major = next(installed, inventory.extra)
     for extra, (purpose, packages) in _EXTRAS.items():
         versions = {name: _version(name) for name in (each.format(major) for each in packages)}
         found = ", ".join(f"{name} {version or 'MISSING'}" for name, version in versions.items())
@@ -120,7 +120,8 @@ def _gpus(inventory: gpus.Inventory) -> Iterator[tuple[str, str]]:
         yield "Driver", "none"
     for gpu in inventory.gpus:
         memory = f", {gpu.memory / 2**30:.0f} GiB" if gpu.memory else ""
-        yield f"GPU {gpu.id}", gpu.name + memory
+        capability = ", compute capability {}.{}".format(*gpu.capability) if gpu.capability else ""
+        yield f"GPU {gpu.id}", gpu.name + memory + capability
 
 
 def _self_check(inventory: gpus.Inventory) -> Iterator[tuple[str, str]]:

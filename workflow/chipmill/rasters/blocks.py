@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 import threading
 from collections import deque
@@ -21,7 +20,7 @@ from chipmill.model.codes import code_type
 from chipmill.model.grid import CELL, Window
 from chipmill.model.scene import Decoder, Raster
 from chipmill.rasters import gdal, tiff
-from chipmill.rasters.files import damaged, open_bytes
+from chipmill.rasters.files import damaged, open_bytes, read_at
 from chipmill.rasters.network import waiting_pool
 from chipmill.rasters.ranges import Fetched, Unsupported, naming
 from chipmill.rasters.validity import coded
@@ -354,7 +353,7 @@ class BlockReader:
         pixels = np.empty((window.height, window.width), self.raster.dtype)
         for number, row in enumerate(pixels, window.row):
             start = (number * self.raster.grid.width + window.col) * pixels.itemsize
-            row[:] = np.frombuffer(os.pread(self._unpacked[index], row.nbytes, start), pixels.dtype)
+            row[:] = np.frombuffer(read_at(self._unpacked[index], row.nbytes, start), pixels.dtype)
         return pixels
 
     def _unpack(self, index: int) -> int:

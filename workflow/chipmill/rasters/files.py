@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +19,7 @@ from chipmill.errors import InputError, ReadError
 from chipmill.model.scene import File
 from chipmill.rasters import redact, remote, zips
 
+_SEEKING = threading.Lock()
 _PIECE = 4 * 2**20
 
 
@@ -103,6 +105,15 @@ def verify(file: File) -> None:
         )
 
 
+def read_at(descriptor: int, length: int, offset: int) -> bytes:
+    """Read from a file that other threads read too."""
+    if hasattr(os, "pread"):
+        return os.pread(descriptor, length, offset)
+    with _SEEKING:  # Windows
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, length)
+
+
 class _LocalBytes:
     def __init__(self, file: File, descriptor: int) -> None:
         self._file = file
@@ -114,7 +125,7 @@ class _LocalBytes:
         if offset >= 0 and length >= 0 and offset + length <= self.size:
             with _reading(self._file):
                 # One call may return less than was asked for, on network file systems above all.
-                while piece := os.pread(self._descriptor, length - len(data), offset + len(data)):
+                while piece := read_at(self._descriptor, length - len(data), offset + len(data)):
                     data += piece
                     if len(data) == length:
                         break

@@ -35,7 +35,7 @@ class LocalGpus(Crew):
 
     def __init__(self, settings: ClusterSettings, devices: Sequence[str], stack: ExitStack) -> None:
         stack.enter_context(dask.config.set({_PRE_SPAWN: ENVIRONMENT}))
-        stack.enter_context(_environment({gpus.WITHOUT_DEVICES: "1"} if gpus.simulating() else {}))
+        stack.enter_context(_environment(gpus.FOR_DASK_CUDA))
         stack.enter_context(_script_not_rerun())
         with warnings.catch_warnings(action="ignore"):
             dask_cuda = require("dask_cuda", "cuda13")
@@ -57,7 +57,9 @@ class LocalGpus(Crew):
                 nanny.abandon()
 
         stack.callback(kill)  # for an interrupt while they start
-        super().__init__(hosting.host(make, settings, stack), len(devices))
+        whole = [bool(gpu.memory) for gpu in gpus.inventory().gpus]  # MIG hides a card's memory
+        client = hosting.host(make, settings, stack, cards=bool(whole) and all(whole))
+        super().__init__(client, len(devices))
         stack.callback(kill)
         self._cores, self._devices = limits.cores(), list(devices)
 

@@ -5,11 +5,16 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata, util
 
-# Set to 1, it stops dask-cuda asking the driver about each device, as the simulator needs.
-WITHOUT_DEVICES = "DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC"
+# This stops dask-cuda asking each card for its memory, which MIG forbids, and moving the worker to
+# the card's own cores, which may not be the job's. We use neither its spilling nor its pools.
+FOR_DASK_CUDA = {"DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC": "1"}
+# Dask's monitor fails on a card that is hidden or divided.
+UNMONITORED = {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
+
+_OLDEST = {12: (5, 0), 13: (7, 5)}  # the compute capability that each CUDA needs
 
 _NVML = "libnvidia-ml.so.1"
 _PACKAGES = {"dask_cuda": "dask-cuda", "cupy": "cupy", "numba_cuda": "numba-cuda"}
@@ -21,6 +26,7 @@ class Gpu:
     name: str
     memory: int  # bytes; 0 if unknown
     uuid: str = ""
+    capability: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +39,22 @@ class Inventory:
     simulated: bool = False
     problem: str | None = None  # why the cuda backend cannot run; None if it can
     remedy: str = ""
+
+    @property
+    def extra(self) -> int:
+        """The CUDA whose packages suit both the driver and the cards."""
+        return _suitable(self.gpus, self.cuda_major or 13)
+
+
+def _suitable(gpus: tuple[Gpu, ...], cuda_major: int) -> int:
+    return 12 if cuda_major < 13 or _too_old(gpus, 13) else 13
+
+
+def _too_old(gpus: tuple[Gpu, ...], major: int) -> str | None:
+    for gpu in gpus:
+        if gpu.capability and gpu.capability < _OLDEST[major]:
+            return f"CUDA {major} has dropped the {gpu.name} (compute capability {'.'.join(map(str, gpu.capability))})"
+    return None
 
 
 def simulating() -> bool:
@@ -66,12 +88,17 @@ def _obstacle(
         return f"CUDA_VISIBLE_DEVICES={value!r} leaves no GPU", f"Unset it. {ask}"
     if cuda_major < 12:
         return f"the NVIDIA driver supports only CUDA {cuda_major}", "Update it to 525 or newer"
-    install = f'In chipmill\'s checkout, run: pip install ".[cuda{min(cuda_major, 13)}]"'
+    if problem := _too_old(gpus, 12):
+        return problem, "Choose a newer card with CUDA_VISIBLE_DEVICES"
+    major = _suitable(gpus, cuda_major)
+    install = f'In chipmill\'s checkout, run: pip install ".[cuda{major}]"'
     if missing := [name for module, name in _PACKAGES.items() if not util.find_spec(module)]:
         return f"there is a GPU, but these are not installed: {', '.join(missing)}", install
-    if cuda_major < 13 and any(metadata.distributions(name="cupy-cuda13x")):
-        return "the CUDA 13 packages are installed, but the driver supports only CUDA 12", (
-            f"Make a new environment. {install}"
+    if major < 13 and any(metadata.distributions(name="cupy-cuda13x")):
+        reason = _too_old(gpus, 13) or "the driver supports only CUDA 12"
+        return (
+            f"the CUDA 13 packages are installed, but {reason}",
+            f"Make a new environment. {install}",
         )
     return None, ""
 
@@ -90,8 +117,7 @@ def _visible(present: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
         elif entry.startswith("GPU-") and (
             matches := [gpu for gpu in present if gpu.uuid.startswith(entry)]
         ):
-            gpu = matches[0]
-            chosen[entry] = Gpu(gpu.uuid, gpu.name, gpu.memory, gpu.uuid)
+            chosen[entry] = replace(matches[0], id=matches[0].uuid)
         else:
             break
     return tuple(chosen.values())
@@ -127,4 +153,8 @@ def _describe(nvml: ctypes.CDLL, index: int) -> Gpu | None:
     nvml.nvmlDeviceGetName(handle, name, len(name))
     nvml.nvmlDeviceGetUUID(handle, uuid, len(uuid))
     nvml.nvmlDeviceGetMemoryInfo(handle, total_free_used)
-    return Gpu(str(index), name.value.decode(), total_free_used[0], uuid.value.decode())
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    if ask := getattr(nvml, "nvmlDeviceGetCudaComputeCapability", None):
+        ask(handle, ctypes.byref(major), ctypes.byref(minor))
+    capability = (major.value, minor.value) if major.value else None
+    return Gpu(str(index), name.value.decode(), total_free_used[0], uuid.value.decode(), capability)

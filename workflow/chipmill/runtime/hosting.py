@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import dask.config
 from distributed import Client
 
 from chipmill.errors import InputError
@@ -48,8 +49,15 @@ def http_address(settings: ClusterSettings) -> str:
     return settings.dashboard or PRIVATE_HTTP
 
 
-def host(make: Callable[[], Any], settings: ClusterSettings, stack: ExitStack) -> Client:
-    """Start the cluster that `make` returns, and a client of it. Both end with the stack."""
+def host(
+    make: Callable[[], Any], settings: ClusterSettings, stack: ExitStack, *, cards: bool = False
+) -> Client:
+    """Start the cluster that `make` returns, and a client of it. Both end with the stack.
+
+    Only with `cards` does Dask watch this machine's GPUs, and show them in its dashboard.
+    """
+    if not cards:
+        stack.enter_context(dask.config.set({"distributed.diagnostics.nvml": False}))
     stack.enter_context(quiet_dask())
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Port .* is already in use")

@@ -34,6 +34,10 @@ _MOST_BARREN_JOBS = 3  # in a row, that end without bringing a worker
 _SECONDS_BETWEEN_QUERIES = (2.0, 30.0)  # at first and at last: a busy queue dislikes polling
 _SECONDS_TO_RESTART = 120  # for a nanny to bring back a worker that died in a living job
 _SECONDS_TO_CANCEL = 5
+# Slurm's ways, then those of PBS. A partition or a constraint may merely be called "gpu".
+_ASKS_FOR_GPUS = re.compile(
+    r"(^|\s)(--(gres|tres-per-task)[= ]\S*\bgpu\b|--gpus(-per-\w+)?[= ]|-G)|[\s:,]n?gpus="
+)
 
 
 @dataclass(slots=True)
@@ -176,15 +180,18 @@ def job_options(queue: JobQueueSettings, backend: Backend, *, threaded: bool) ->
             *(("--device-memory-limit", "0") if cuda else ()),
         ],
     }
-    if cuda and gpus.simulating():
-        options["job_script_prologue"].append(f"export {gpus.WITHOUT_DEVICES}=1")
-    asked = any(word in line for line in queue.directives for word in ("gpu", "-G"))
-    if queue.gpus and not asked:
+    variables = gpus.UNMONITORED | (gpus.FOR_DASK_CUDA if cuda else {})
+    options["job_script_prologue"][:0] = [f"export {n}={value}" for n, value in variables.items()]
+    if queue.gpus and not any(map(_ASKS_FOR_GPUS.search, queue.directives)):
         if queue.system == "slurm":
             options["job_extra_directives"].append(f"--gres=gpu:{queue.gpus}")
         else:
             resources = f"ncpus={queue.cores}:mem={-(-memory // 2**20)}MB:ngpus={queue.gpus}"
             options["resource_spec"] = f"select=1:{resources}"
+            options["job_extra_directives"] = [
+                re.sub(r"select=[^\s,+]+", rf"\g<0>:ngpus={queue.gpus}", line)
+                for line in queue.directives
+            ]
     if any("select=" in line for line in queue.directives):
         options["job_directives_skip"] = ["select="]
     return options

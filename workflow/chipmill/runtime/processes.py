@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from chipmill.runtime.child import LENGTH
+from chipmill.runtime.gpus import UNMONITORED
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,10 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, **ENVIRONMENT, "PYTHONPATH": path, "PYTHONFAULTHANDLER": "1"},
+                env=os.environ
+                | ENVIRONMENT
+                | UNMONITORED
+                | {"PYTHONPATH": path, "PYTHONFAULTHANDLER": "1"},
             )
 
     def join(self, options: dict[str, Any], config: dict[str, Any]) -> None:

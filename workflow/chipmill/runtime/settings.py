@@ -45,6 +45,15 @@ class JobQueueSettings(BaseModel):
         description="A folder that the nodes share, for the jobs' logs and the run's TLS key.",
     )
 
+    @field_validator("queue", "account", "interface", "python", "directives")
+    @classmethod
+    def _is_one_line(cls, value: str | tuple[str, ...] | None) -> object:
+        """YAML ends a folded text with a line break, which does no harm."""
+        lines = [each.strip() for each in ([value] if isinstance(value, str) else value or ())]
+        if not all(line.replace("\t", " ").isprintable() for line in lines):
+            raise ValueError("it holds a line break, which would start a line of the job's script")
+        return lines[0] if isinstance(value, str) else value and tuple(lines)
+
     @field_validator("memory")
     @classmethod
     def _has_a_unit(cls, value: str) -> str:

@@ -1,6 +1,6 @@
 """The CPU's kernels.
 
-Arguments are as `kernels.shared` describes. `in_mask` tells, for each of the 256 SCL values,
+Arguments are as `overlaps` describes. `in_mask` tells, for each of the 256 SCL values,
 whether it is a mask class.
 """
 
@@ -43,6 +43,19 @@ def gather(
             pixels = block[rows[i]]
             for j in range(max(left, 0), min(left + size, len(cols))):
                 chip[i - top, j - left] = pixels[cols[j]]
+
+
+@kernel
+def place(
+    found: Array, height: int, width: int, slots: Ints, tops: Ints, lefts: Ints, chips: Array
+) -> None:
+    """Like `gather`, from chips that the GPU has cut. Other threads fill the rest of each."""
+    size = chips.shape[1]
+    for k in range(len(slots)):
+        chip, top, left = chips[slots[k]], tops[k], lefts[k]
+        for i in range(max(-top, 0), min(size, height - top)):
+            for j in range(max(-left, 0), min(size, width - left)):
+                chip[i, j] = found[k, i, j]
 
 
 @kernel

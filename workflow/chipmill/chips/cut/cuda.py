@@ -1,19 +1,24 @@
-"""The GPU's kernels, which give what those of `kernels.cpu` give.
+"""The GPU's kernels, which give what those of `cpu` give, for a batch of blocks at a time.
 
-Blocks are CuPy arrays, or NumPy arrays in numba's simulator. All work goes to the default stream
-and each call waits for its own, so an array may be freed as soon as the call returns.
+Arrays are CuPy's, or NumPy's in numba's simulator. All work goes to the default stream and each
+call waits for its own, so an array may be freed as soon as the call returns.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
 import numpy as np
-from numba import config, cuda
+from numba import config
 
-from chipmill.chips.cut.overlaps import ChipView, MaskView
+from chipmill.chips.cut.overlaps import BINS, ChipView, MaskView
 from chipmill.model.arrays import Array, Ints
+
+# numba-cuda needs this one name, which NumPy 2.5 dropped.
+vars(np).setdefault("row_stack", np.vstack)
+cuda = import_module("numba.cuda")
 
 DeviceArray = Any
 
@@ -21,10 +26,13 @@ SIMULATED = bool(config.ENABLE_CUDASIM)
 xp = np if SIMULATED else import_module("cupy")
 
 # Both kernels stride over their work, so any grid will do. A simulated thread is a real one.
-_GRID = (2, 3) if SIMULATED else (256, 256)
+_BLOCKS, _BLOCKS_AN_IMAGE, _THREADS = (2, 2, 3) if SIMULATED else (1024, 32, 256)
 # All the bins would not fit in shared memory. Each slot goes to the first value that claims it.
 _SLOTS = 1024
 _FREE = -1
+# A table has a line for each use of a block: its place in the pixels, its width and its value for
+# no data; then the place and length of its two index maps; then, to count, its SCL and histogram.
+_START, _WIDTH, _NODATA, _ROWS, _HEIGHT, _COLS, _LENGTH, _SCL, _SCL_WIDTH, _COUNTS = range(10)
 
 
 @cuda.jit(device=True, inline="always")
@@ -41,7 +49,7 @@ def _add(keys: Ints, sums: Ints, counts: Ints, value: int, amount: int) -> None:
 
 @cuda.jit
 def count_kernel(
-    block: Array, nodata: int, scl: Array, rows: Ints, cols: Ints, in_mask: Array, counts: Ints
+    pixels: Array, table: Ints, maps: Ints, scl: Array, in_mask: Array, histograms: Ints
 ) -> None:
     """Neighbouring threads read neighbouring pixels.
 
@@ -54,12 +62,20 @@ def count_kernel(
         keys[slot], sums[slot] = _FREE, 0
     cuda.syncthreads()
     last = run = 0
-    for i in range(cuda.blockIdx.x, block.shape[0], cuda.gridDim.x):
-        row = rows[i]
-        for j in range(cuda.threadIdx.x, block.shape[1] if row >= 0 else 0, cuda.blockDim.x):
-            col = cols[j]
-            if col >= 0 and in_mask[scl[row, col]]:
-                pixel = np.int32(block[i, j])
+    use = table[cuda.blockIdx.y]
+    counts, width, nodata = (
+        histograms[use[_COUNTS] : use[_COUNTS] + BINS],
+        use[_WIDTH],
+        use[_NODATA],
+    )
+    cols = use[_COLS]
+    for i in range(cuda.blockIdx.x, use[_HEIGHT], cuda.gridDim.x):
+        row = maps[use[_ROWS] + i]
+        line, classes = use[_START] + i * width, use[_SCL] + row * use[_SCL_WIDTH]
+        for j in range(cuda.threadIdx.x, width if row >= 0 else 0, cuda.blockDim.x):
+            col = maps[cols + j]
+            if col >= 0 and in_mask[scl[classes + col]]:
+                pixel = np.int32(pixels[line + j])
                 value = 0 if pixel == nodata else pixel
                 if run and value != last:
                     _add(keys, sums, counts, last, run)
@@ -75,22 +91,22 @@ def count_kernel(
 
 @cuda.jit
 def gather_kernel(
-    block: Array,
-    nodata: int,
-    rows: Ints,
-    cols: Ints,
-    tops: Ints,
-    lefts: Ints,
-    size: int,
-    out: Array,
+    pixels: Array, table: Ints, maps: Ints, chips: Ints, size: int, out: Array
 ) -> None:
-    """Neighbouring threads write neighbouring pixels of the flat `out`, and read along a row."""
+    """Neighbouring threads write neighbouring pixels of the flat `out`, and read along a row.
+
+    A chip is a line of the table, and its top and left.
+    """
     for place in range(cuda.grid(1), len(out), cuda.gridsize(1)):
         line = place // size
         chip = line // size
-        i, j = tops[chip] + line % size, lefts[chip] + place % size
-        pixel = block[rows[i], cols[j]] if 0 <= i < len(rows) and 0 <= j < len(cols) else 0
-        out[place] = 0 if np.int32(pixel) == nodata else pixel
+        use = table[chips[chip, 0]]
+        i, j = chips[chip, 1] + line % size, chips[chip, 2] + place % size
+        pixel = np.int32(0)
+        if 0 <= i < use[_HEIGHT] and 0 <= j < use[_LENGTH]:
+            at = use[_START] + maps[use[_ROWS] + i] * use[_WIDTH] + maps[use[_COLS] + j]
+            pixel = np.int32(pixels[at])
+        out[place] = 0 if pixel == use[_NODATA] else pixel
 
 
 def to_host(array: DeviceArray) -> Array:
@@ -102,27 +118,75 @@ def wait() -> None:
     cuda.synchronize()
 
 
+class Blocks:
+    """Blocks in one array on the GPU: first those that were there, then those from the host."""
+
+    def __init__(
+        self, there: Sequence[DeviceArray], here: Sequence[Array], nodata: Sequence[int]
+    ) -> None:
+        self._kept = there  # until the copies have been waited for
+        flat = [block.reshape(-1).astype(np.uint16, copy=False) for block in there]
+        if here:
+            flat.append(xp.asarray(np.concatenate(here, axis=None).astype(np.uint16, copy=False)))
+        self.pixels = flat[0] if len(flat) == 1 else xp.concatenate(flat)
+        shapes = np.array([block.shape for block in (*there, *here)], np.int64)
+        starts = np.cumsum(shapes.prod(axis=1)) - shapes.prod(axis=1)
+        self.lines = np.column_stack([starts, shapes[:, 1], nodata])
+
+
+class _Packed:
+    """Small arrays for one upload. The bands of a piece share theirs."""
+
+    def __init__(self, dtype: type[np.generic]) -> None:
+        self._dtype, self._length = dtype, 0
+        self._arrays: dict[int, tuple[int, Array]] = {}
+
+    def place(self, array: Array) -> int:
+        if id(array) not in self._arrays:
+            self._arrays[id(array)] = self._length, array
+            self._length += array.size
+        return self._arrays[id(array)][0]
+
+    def spans(self, view: MaskView | ChipView) -> list[int]:
+        return [self.place(view.rows), len(view.rows), self.place(view.cols), len(view.cols)]
+
+    def upload(self) -> DeviceArray:
+        arrays = [array for _, array in self._arrays.values()]
+        return xp.asarray(np.concatenate(arrays, axis=None).astype(self._dtype, copy=False))
+
+
 def count(
-    block: DeviceArray,
-    nodata: int,
-    view: MaskView,
+    blocks: Blocks,
+    uses: Sequence[tuple[int, int, MaskView]],
     in_mask: DeviceArray,
     counts: DeviceArray,
 ) -> None:
-    """Add the block's pixels under the mask to an int64 histogram, with `nodata` as 0."""
-    rows, cols = _indexes(view.rows, view.cols)
-    count_kernel[_GRID](block, nodata, xp.asarray(view.scl), rows, cols, in_mask, counts)
+    """Add pixels under the mask to int64 histograms, with no data as 0.
+
+    Each use is a block's number, the number of its histogram in the flat `counts`, and its SCL.
+    """
+    maps, scl = _Packed(np.int32), _Packed(np.uint8)
+    table = [
+        [*blocks.lines[n], *maps.spans(view), scl.place(view.scl), view.scl.shape[1], band * BINS]
+        for n, band, view in uses
+    ]
+    arrays = xp.asarray(np.array(table, np.int64)), maps.upload(), scl.upload()
+    count_kernel[(_BLOCKS_AN_IMAGE, len(uses)), _THREADS](blocks.pixels, *arrays, in_mask, counts)
     wait()
 
 
-def gather(block: DeviceArray, nodata: int, view: ChipView, size: int) -> Array:
-    """Return the view's chips on the host, with 0 for `nodata` and for what is off the block."""
-    indexes = _indexes(view.rows, view.cols, view.tops, view.lefts)
-    out = xp.empty(len(view.slots) * size * size, np.uint16)
-    gather_kernel[_GRID](block, nodata, *indexes, size, out)
+def gather(blocks: Blocks, uses: Sequence[tuple[int, ChipView]], size: int) -> Array:
+    """Return the views' chips on the host, with 0 for no data and for what is off their block."""
+    maps = _Packed(np.int32)
+    table = np.array([[*blocks.lines[n], *maps.spans(view)] for n, view in uses], np.int64)
+    chips = np.concatenate(
+        [
+            np.column_stack([np.full(len(view.tops), line), view.tops, view.lefts])
+            for line, (_, view) in enumerate(uses)
+        ]
+    )
+    arrays = xp.asarray(table), maps.upload(), xp.asarray(chips.astype(np.int32))
+    out = xp.empty(len(chips) * size * size, np.uint16)
+    gather_kernel[_BLOCKS, _THREADS](blocks.pixels, *arrays, size, out)
     wait()
     return to_host(out).reshape(-1, size, size)
-
-
-def _indexes(*arrays: Ints) -> list[DeviceArray]:
-    return [xp.asarray(np.ascontiguousarray(array, np.int32)) for array in arrays]

@@ -1,27 +1,25 @@
-"""Streaming a scene's blocks through the GPU's kernels.
+"""A scene's blocks, shared between a GPU and the CPU's threads.
 
-Only the task's own thread talks to the GPU. While it works on one batch, the other threads read
-the next, and decode what the GPU cannot.
+All take from one queue, so the faster does more. Only the task's own thread talks to the GPU.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from itertools import chain
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from chipmill.chips.cut import cuda
+from chipmill.chips.cut import cpu, cuda
 from chipmill.chips.cut.cuda import DeviceArray, xp
 from chipmill.chips.cut.histograms import Histogram
-from chipmill.chips.cut.overlaps import BINS
-from chipmill.chips.cut.pieces import Piece
-from chipmill.chips.cut.stream import Item, Sweep, bounded_steps
+from chipmill.chips.cut.overlaps import BINS, ChipView
+from chipmill.chips.cut.stream import CpuWork, Item, Sweep, bounded_steps
+from chipmill.chips.parts import ChipSink
 from chipmill.model.arrays import Array
-from chipmill.model.scene import Raster
 from chipmill.progress import ONCE
 from chipmill.rasters.blocks import batched, read_together
 from chipmill.rasters.jp2 import gpu as codec
@@ -29,46 +27,44 @@ from chipmill.runtime import worker
 
 log = logging.getLogger(__name__)
 
-# 32 of ESA's blocks. The GPU holds one batch at a time, and the host two.
-_BATCH_PIXELS = 2**25
-_BATCH_BLOCKS = 128
+# A batch is at most 32 of ESA's blocks. A card that needs longer than this for one gets smaller
+# ones, or the CPUs would wait for its last.
+_FEWEST_PIXELS, _MOST_PIXELS, _SECONDS_A_BATCH = 2**22, 2**25, 0.4
+_MOST_BLOCKS = 128
+_CHIP_BYTES = 2**26  # that come back at once
 
+_Coded = list[tuple[Item, bytes]]
 _Decoded = list[tuple[Item, list[Array]]]
-_Fetched = tuple[list[tuple[Item, bytes]], _Decoded]
 
 
-def sweep_on_gpu(sweep: Sweep, monitor: worker.Monitor) -> list[Histogram]:
-    """Do as `sweep_on_cpu` does, for 16-bit codes."""
-    mask, sink = sweep.mask, sweep.sink
-    counts = xp.zeros((len(sweep.rasters), BINS), np.int64)
-    if mask:
-        in_mask = xp.asarray(mask.classes.view(np.uint8))
+def sweep_on_gpu(sweep: Sweep, monitor: worker.Monitor, *, alone: bool = False) -> list[Histogram]:
+    """Do as `sweep_on_cpu` does, for 16-bit codes. `alone` leaves the CPU no blocks of its own."""
+    card, work = _Card(sweep, monitor), CpuWork(sweep, monitor)
+    helpers, pixels = 0 if alone else worker.threads() - 1, _MOST_PIXELS // 2
 
-    def use(band: int, piece: Piece, block: DeviceArray) -> None:
-        # Only what the GPU itself decodes may still hold a tagged value.
-        nodata = int(sweep.rasters[band].nodata or 0) if codec.suits(sweep.rasters[band]) else 0
-        if mask and piece.mask:
-            with monitor.stage("histogram"):
-                cuda.count(block, nodata, piece.mask, in_mask, counts[band])
-        if sink and piece.chips:
-            chips = sink.chips[band]
-            for view in bounded_steps(piece.chips, chips.shape[1]):
-                with monitor.stage("gather"):
-                    found = cuda.gather(block, nodata, view, chips.shape[1])
-                with monitor.stage("write"):
-                    # Each pixel comes from one block, and is 0 both until then and in the others.
-                    chips[view.slots] |= found
-                    sink.release()
+    def help_out() -> None:
+        try:
+            while batch := queue.take():
+                monitor.progress(work(batch))
+        finally:
+            queue.close()
 
-    with sweep.items() as items, closing(_Feed(sweep, monitor)) as feed:
-        for item, bands in feed.blocks(items):
-            for band, block in zip(item.bands, bands, strict=True):
-                use(band, item.piece, block)
-            monitor.progress(item.progress)
-    return [
-        Histogram.of_bins(bins, sweep.held, keep_zeros=sweep.keep_zeros)
-        for bins in cuda.to_host(counts)
-    ]
+    with sweep.items() as items, ThreadPoolExecutor(helpers + 1) as pool:
+        queue = _Queue(batched(items))
+        try:
+            following = pool.submit(card.fetch, queue.take(pixels))
+            helping = [pool.submit(help_out) for _ in range(helpers)]
+            while any(batch := following.result()):
+                start = time.perf_counter()
+                following = pool.submit(card.fetch, queue.take(pixels))
+                monitor.progress(card.process(*batch))
+                pace = _SECONDS_A_BATCH / (time.perf_counter() - start)
+                pixels = int(np.clip(pixels * min(pace, 2), _FEWEST_PIXELS, _MOST_PIXELS))
+        finally:
+            queue.close()
+        for helper in helping:
+            helper.result()
+    return [own + other for own, other in zip(card.histograms(), work.histograms(), strict=True)]
 
 
 def decode_on_gpu(
@@ -83,33 +79,39 @@ def decode_on_gpu(
     ]
 
 
-class _Feed:
-    """Brings blocks to the GPU."""
+class _Queue:
+    def __init__(self, batches: Iterator[list[Item]]) -> None:
+        self._batches, self._lock = batches, threading.Lock()
 
-    def __init__(self, sweep: Sweep, monitor: worker.Monitor) -> None:
-        self._monitor, self._warned = monitor, False
-        self._pool = ThreadPoolExecutor(worker.threads())
-        suited = filter(codec.suits, sweep.rasters if sweep.decoder == "auto" else ())
-        self._for_gpu = {raster.file for raster in suited}
-        self._decoder = None
-        if self._for_gpu:
-            self._decoder = codec.open_decoder(worker.threads(), on_cpu=cuda.SIMULATED)
-        if self._decoder:
-            log.info("JPEG 2000 decoder: nvImageCodec, for the tiles that it takes", **ONCE)
+    def take(self, pixels: int = 1) -> list[Item]:
+        """Return the next blocks, with about so many pixels, or none at the end."""
+        taken: list[Item] = []
+        with self._lock:
+            while pixels > 0 and len(taken) < _MOST_BLOCKS and (more := next(self._batches, None)):
+                taken += more
+                pixels -= sum(i.window.height * i.window.width * len(i.bands) for i in more)
+        return taken
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._batches = iter(())
 
-    def blocks(self, items: Iterable[Item]) -> Iterator[tuple[Item, list[DeviceArray]]]:
-        """Yield each item with its bands' pixels on the GPU."""
-        current: list[Future[_Fetched]] = []
-        for batch in chain(_batches(items), [[]]):
-            following = [self._pool.submit(self._fetch, some) for some in batched(batch)]
-            yield from self._deliver(current)
-            current = following
 
-    def _fetch(self, items: list[Item]) -> _Fetched:
-        """Return each block's codestream for the GPU to decode, or else its pixels."""
+class _Card:
+    """Decodes, counts and cuts batches on the GPU."""
+
+    def __init__(self, sweep: Sweep, monitor: worker.Monitor) -> None:
+        self._sweep, self._monitor, self._warned = sweep, monitor, False
+        suited = filter(codec.suits, sweep.rasters if sweep.decoder == "auto" else ())
+        self._for_gpu = {raster.file for raster in suited}
+        self._decoder = codec.open_decoder(on_cpu=cuda.SIMULATED) if self._for_gpu else None
+        if self._decoder:
+            log.info("JPEG 2000 decoder: nvImageCodec, for the tiles that it takes", **ONCE)
+        self._counts = xp.zeros(len(sweep.rasters) * BINS, np.int64)
+        if sweep.mask:
+            self._in_mask = xp.asarray(sweep.mask.classes.view(np.uint8))
+
+    def fetch(self, items: list[Item]) -> tuple[_Coded, _Decoded]:
+        """Return each block's codestream, or else its pixels. Any thread may call this."""
         coded, rest = [], []
         for item in items:
             found = None
@@ -124,57 +126,63 @@ class _Feed:
 
     def _read(self, items: list[Item]) -> _Decoded:
         with self._monitor.stage("decode"):
-            return [
-                (item, [np.ascontiguousarray(pixels, np.uint16) for pixels in bands])
-                for item, bands in zip(items, read_together(items), strict=True)
-            ]
+            return list(zip(items, read_together(items), strict=True))
 
-    def _deliver(self, batch: list[Future[_Fetched]]) -> Iterator[tuple[Item, list[DeviceArray]]]:
-        coded: list[tuple[Item, bytes]] = []
-        for future in batch:
-            codestreams, decoded = future.result()
-            coded += codestreams
-            yield from self._upload(decoded)
-        if not (coded and self._decoder):
-            return
+    def process(self, coded: _Coded, decoded: _Decoded) -> float:
+        """Return how far the sweep has come."""
         with self._monitor.stage("decode"):
-            blocks = decode_on_gpu(self._decoder, [codestream for _, codestream in coded])
-        refused = []
-        for (item, _), block in zip(coded, blocks, strict=True):
-            if block is None:
-                self._for_gpu.discard(item.reader.raster.file)
-                refused.append(item)
-            else:
-                yield item, [block] * len(item.bands)
-        # If the file is damaged, this raises the error that a CPU run would.
-        for decoded in self._pool.map(self._read, batched(refused)):
-            yield from self._upload(decoded)
-            self._warn_of(decoded[0][0].reader.raster)
+            streams = [stream for _, stream in coded]
+            images = decode_on_gpu(self._decoder, streams) if self._decoder else []
+        pairs = [(item, image) for (item, _), image in zip(coded, images, strict=True)]
+        decoded = decoded + self._instead([item for item, image in pairs if image is None])
+        there = [(i, band, image) for i, image in pairs if image is not None for band in i.bands]
+        here = [(i, *pair) for i, bands in decoded for pair in zip(i.bands, bands, strict=True)]
+        # Only what the GPU itself decodes may still hold a tagged value.
+        nodata = [int(item.reader.raster.nodata or 0) for item, *_ in there] + [0] * len(here)
+        with self._monitor.stage("decode"):
+            blocks = cuda.Blocks([b for *_, b in there], [b for *_, b in here], nodata)
+        uses = [(n, band, item.piece) for n, (item, band, _) in enumerate(there + here)]
+        if masked := [(n, band, piece.mask) for n, band, piece in uses if piece.mask]:
+            with self._monitor.stage("histogram"):
+                cuda.count(blocks, masked, self._in_mask, self._counts)
+        if sink := self._sweep.sink:
+            self._cut(blocks, [(n, b, piece.chips) for n, b, piece in uses if piece.chips], sink)
+        cuda.wait()
+        return max(item.progress for item, *_ in there + here)
 
-    def _upload(self, decoded: _Decoded) -> Iterator[tuple[Item, list[DeviceArray]]]:
-        for item, bands in decoded:
-            with self._monitor.stage("decode"):
-                uploaded = [xp.asarray(pixels) for pixels in bands]
-            yield item, uploaded
-
-    def _warn_of(self, raster: Raster) -> None:
-        if not self._warned:
+    def _instead(self, refused: list[Item]) -> _Decoded:
+        """If the file is damaged, this raises the error that a CPU run would."""
+        decoded = self._read(refused)
+        self._for_gpu -= {item.reader.raster.file for item in refused}
+        if refused and not self._warned:
             self._warned = True
             log.warning(
                 "nvImageCodec refused %s. The CPU decodes it, and any like it in the scene, which "
                 "gives the same pixels.",
-                raster.file,
+                refused[0].reader.raster.file,
             )
+        return decoded
 
+    def _cut(
+        self, blocks: cuda.Blocks, uses: list[tuple[int, int, ChipView]], sink: ChipSink
+    ) -> None:
+        size = sink.chips.shape[-1]
+        steps = [(n, band, step) for n, band, view in uses for step in bounded_steps(view, size)]
+        ends = np.cumsum([len(view.slots) * size * size * 2 for *_, view in steps])
+        for trip in np.unique(ends // _CHIP_BYTES):
+            some = [steps[at] for at in np.flatnonzero(ends // _CHIP_BYTES == trip)]
+            with self._monitor.stage("gather"):
+                found = cuda.gather(blocks, [(n, view) for n, _, view in some], size)
+            with self._monitor.stage("write"):
+                for _, band, v in some:
+                    own, found = found[: len(v.slots)], found[len(v.slots) :]
+                    cpu.place(
+                        own, len(v.rows), len(v.cols), v.slots, v.tops, v.lefts, sink.chips[band]
+                    )
+                    sink.release()
 
-def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
-    batch: list[Item] = []
-    pixels = 0
-    for item in items:
-        batch.append(item)
-        pixels += item.window.height * item.window.width * len(item.bands)
-        if pixels >= _BATCH_PIXELS or len(batch) == _BATCH_BLOCKS:
-            yield batch
-            batch, pixels = [], 0
-    if batch:
-        yield batch
+    def histograms(self) -> list[Histogram]:
+        return [
+            Histogram.of_bins(bins, self._sweep.held, keep_zeros=self._sweep.keep_zeros)
+            for bins in cuda.to_host(self._counts).reshape(-1, BINS)
+        ]

@@ -58,7 +58,9 @@ def check_here() -> bool:
             decoded = _check_decoder(scene)
         for stage, run in (("histogram", _histogram), ("gather", partial(_chips, Path(name)))):
             with _stage(stage):
-                _compare(run(scene, device.sweep_on_gpu), run(scene, sweep_on_cpu))
+                _compare(
+                    run(scene, partial(device.sweep_on_gpu, alone=True)), run(scene, sweep_on_cpu)
+                )
     return decoded
 
 
@@ -141,7 +143,7 @@ def _check_decoder(scene: _Scene) -> bool:
     """Decode every block whole and cut down to the chips, in one batch."""
     from chipmill.chips.cut import cuda, device
 
-    decoder = codec.open_decoder(worker.threads(), on_cpu=cuda.SIMULATED)
+    decoder = codec.open_decoder(on_cpu=cuda.SIMULATED)
     if decoder is None:
         return False
     whole = [(window, None) for window in windows(scene.raster)]

@@ -102,37 +102,49 @@ class Counter:
         return self._wide + Histogram.of_bins(self._bins, self._held, keep_zeros=keep_zeros)
 
 
-def sweep_on_cpu(sweep: Sweep, monitor: worker.Monitor) -> list[Histogram]:
-    """Decode each needed block once, and return each band's histogram under the mask."""
-    mask, sink, kind = sweep.mask, sweep.sink, codes.code_type(sweep.held)
-    by_thread: list[dict[int, Counter]] = [
-        defaultdict(lambda: Counter(sweep.held)) for _ in sweep.rasters
-    ]
+class CpuWork:
+    """Decodes, counts and cuts batches, in any number of threads."""
 
-    def process(batch: list[Item]) -> float:
+    def __init__(self, sweep: Sweep, monitor: worker.Monitor) -> None:
+        self._sweep, self._monitor = sweep, monitor
+        self._by_thread: list[dict[int, Counter]] = [
+            defaultdict(lambda: Counter(sweep.held)) for _ in sweep.rasters
+        ]
+
+    def __call__(self, batch: list[Item]) -> float:
+        kind = codes.code_type(self._sweep.held)
         with closing(read_together(batch)) as decoded:
             for item in batch:
-                with monitor.stage("decode"):
+                with self._monitor.stage("decode"):
                     blocks = next(decoded)
                 for band, block in zip(item.bands, blocks, strict=True):
-                    use(band, item.piece, block.astype(kind, copy=False))
+                    self._use(band, item.piece, block.astype(kind, copy=False))
         return batch[-1].progress
 
-    def use(band: int, piece: Piece, block: Array) -> None:
+    def _use(self, band: int, piece: Piece, block: Array) -> None:
+        mask, sink = self._sweep.mask, self._sweep.sink
         if mask and (under := piece.mask):
-            with monitor.stage("histogram"):
-                by_thread[band][threading.get_ident()].add(block, under, mask.classes)
+            with self._monitor.stage("histogram"):
+                self._by_thread[band][threading.get_ident()].add(block, under, mask.classes)
         if sink and piece.chips:
-            with monitor.stage("gather"):
+            with self._monitor.stage("gather"):
                 chips = sink.chips[band]
                 for v in bounded_steps(piece.chips, chips.shape[1]):
                     cpu.gather(block, v.rows, v.cols, v.slots, v.tops, v.lefts, chips)
                     sink.release()
 
-    with sweep.items() as items, closing(in_threads(process, batched(items))) as results:
+    def histograms(self) -> list[Histogram]:
+        keep = self._sweep.keep_zeros
+        return [
+            sum((each.histogram(keep_zeros=keep) for each in band.values()), Histogram())
+            for band in self._by_thread
+        ]
+
+
+def sweep_on_cpu(sweep: Sweep, monitor: worker.Monitor) -> list[Histogram]:
+    """Decode each needed block once, and return each band's histogram under the mask."""
+    work = CpuWork(sweep, monitor)
+    with sweep.items() as items, closing(in_threads(work, batched(items))) as results:
         for progress in results:
             monitor.progress(progress)
-    return [
-        sum((each.histogram(keep_zeros=sweep.keep_zeros) for each in band.values()), Histogram())
-        for band in by_thread
-    ]
+    return work.histograms()

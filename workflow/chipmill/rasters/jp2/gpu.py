@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import struct
 from collections.abc import Sequence
 from importlib import import_module
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 # A codestream's first segment, as far as the one component's depth.
 _SIZ = struct.Struct(">8xII26xB")
 _GREYSCALE = 17
+AT_ONCE = 32
 
 
 def suits(raster: Raster) -> bool:
@@ -33,14 +35,17 @@ def suits(raster: Raster) -> bool:
 class GpuDecoder:
     """Decodes batches, for one thread. `on_cpu` makes the same calls to the CPU backend."""
 
-    def __init__(self, threads: int, *, on_cpu: bool) -> None:
+    def __init__(self, *, on_cpu: bool) -> None:
+        # Or it logs an error for each format whose library is absent. We check the one we need.
+        if not log.isEnabledFor(logging.DEBUG):
+            os.environ.setdefault("PYNVIMGCODEC_VERBOSITY", "0")
         self._codec = codec = import_module("nvidia.nvimgcodec")
         # Left to itself, it would hand what the GPU refuses to a CPU decoder, in silence.
         kind = codec.BackendKind.CPU_ONLY if on_cpu else codec.BackendKind.GPU_ONLY
         device = codec.NVIMGCODEC_DEVICE_CPU_ONLY if on_cpu else codec.NVIMGCODEC_DEVICE_CURRENT
-        helpers = max(1, threads - 1)  # beside the calling thread
+        # It gives the card one image for each of its threads, which then mostly wait.
         self._decoder = codec.Decoder(
-            device_id=device, max_num_cpu_threads=helpers, backends=[codec.Backend(kind)]
+            device_id=device, max_num_cpu_threads=AT_ONCE, backends=[codec.Backend(kind)]
         )
         # The defaults would give 8-bit RGB.
         self._params = codec.DecodeParams(
@@ -66,7 +71,7 @@ class GpuDecoder:
         ]
 
 
-def open_decoder(threads: int, *, on_cpu: bool) -> GpuDecoder | None:
+def open_decoder(*, on_cpu: bool) -> GpuDecoder | None:
     """Return a decoder that has decoded something; or warn, and return None."""
     import imagecodecs
 
@@ -74,7 +79,7 @@ def open_decoder(threads: int, *, on_cpu: bool) -> GpuDecoder | None:
         np.arange(64 * 64, dtype=np.uint16).reshape(64, 64), codecformat="j2k", reversible=True
     )
     try:
-        decoder = GpuDecoder(threads, on_cpu=on_cpu)
+        decoder = GpuDecoder(on_cpu=on_cpu)
         if decoder.decode([bytes(sample)])[0] is not None:
             return decoder
         reason = "it decodes no JPEG 2000, so nvJPEG2000 may be missing"

@@ -7,12 +7,19 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from chipmill.errors import InputError
+from chipmill.model.schema import MAX_ROWS
 from chipmill.samples.tables.cells import from_objects
 from chipmill.samples.tables.geometry import with_geometry
 from chipmill.samples.tables.table import Table
+from chipmill.samples.tables.unpack import MAX_BYTES, MAX_RATIO, too_large
+
+# Parquet packs regular tables far better than a compressed text.
+_ALWAYS_ALLOWED = 2 * 10**9
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 
 
 def read_parquet(path: Path, source: str) -> Table:
@@ -22,11 +29,43 @@ def read_parquet(path: Path, source: str) -> Table:
     files = sorted(path.glob("*.parquet"), key=_natural) if path.is_dir() else [path]
     if not files:
         raise InputError(f"{source} is a folder. Give the table's file.")
+    sizes, rows = sum(file.stat().st_size for file in files), 0
+    limit = room = min(MAX_BYTES, max(_ALWAYS_ALLOWED, MAX_RATIO * sizes))
+    for file in files:
+        rows += pq.read_metadata(file).num_rows
+    if rows > MAX_ROWS:
+        raise InputError(f"{source} has {rows:,} rows, and the limit is {MAX_ROWS:,}. Split it.")
     parts = []
     for file in files:
-        with pq.ParquetFile(file) as reader:
-            parts.append(reader.read())
+        if (part := _within(file, room)) is None:
+            raise too_large(source, limit)
+        parts.append(part)
+        room -= part.nbytes
     return from_arrow(pa.concat_tables(parts, promote_options="default"), source)
+
+
+def _within(file: Path, room: int) -> pa.Table | None:
+    """Read a file, unless it takes more than so many bytes. One stored text may fill every row."""
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
+    facts, texts, stated = pq.read_metadata(file), [], 0
+    for group, n in np.ndindex(facts.num_row_groups, facts.num_columns):
+        chunk = facts.row_group(group).column(n)
+        width = _WIDTHS.get(chunk.physical_type) or facts.schema.column(n).length or 4
+        stated += max(chunk.total_uncompressed_size, chunk.num_values * width)
+        texts += [chunk.path_in_schema] * (chunk.physical_type == "BYTE_ARRAY" and not group)
+    if stated > room:
+        return None
+    with pq.ParquetFile(file, read_dictionary=texts) as reader:
+        for name in texts if room < MAX_BYTES else ():
+            for chunk in (c for each in reader.read([name]).columns for c in each.chunks):
+                if pa.types.is_dictionary(chunk.type) and len(chunk):
+                    stated += (
+                        pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0
+                    )
+    with pq.ParquetFile(file) as reader:
+        return reader.read() if stated <= room else None
 
 
 def from_arrow(cells: pa.Table, source: str) -> Table:

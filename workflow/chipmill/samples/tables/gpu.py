@@ -1,9 +1,17 @@
-"""Split a text table into cells with cuDF."""
+"""Split a text table into cells with cuDF.
+
+That happens in a process of its own. A context in the driver would last for the whole run, and on
+a card in exclusive mode it would shut the first worker out.
+"""
 
 from __future__ import annotations
 
 import importlib.util
 import logging
+import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,56 +25,52 @@ def parse_on_gpu(path: Path, dialect: Dialect) -> pa.Table | None:
     """Return what `parse_on_cpu` would, or None to leave the file to it."""
     if importlib.util.find_spec("cudf") is None:
         return None
-    try:
-        rows = plain_rows(path, dialect)
-        if not rows:
-            log.info("The table's quoting or layout needs the CPU reader, so cuDF is not used")
-            return None
-        return _read_with_cudf(path, dialect, rows)
-    except Exception as error:  # A missing driver or a full card can raise almost anything.
-        log.warning("cuDF could not read the table (%s), so the CPU reads it.", error)
-        return None
-
-
-def plain_rows(path: Path, dialect: Dialect) -> int:
-    """Count the rows if each line is one full row without quotes; otherwise return 0.
-
-    cuDF pads and cuts ragged rows in silence, and has its own rules for stray quotes.
-    """
-    separator = dialect.separator.encode()
-    row = separator * (dialect.width - 1) + b"\n"
-    ordinary = bytes(set(range(256)) - set(separator + b'"\r\n\0'))
-    rows = 0
     with path.open("rb") as file:
         above = file.read(dialect.offset).replace(b"\r\n", b"\n")
-        if dialect.width < 2 or b'"' in above or b"\r" in above:
-            return 0
-        while block := file.read(2**22) + file.readline():
-            block = block if block.endswith(b"\n") else block + b"\n"
-            marks = block.replace(b"\r\n", b"\n").translate(None, ordinary)
-            if marks != row * (len(marks) // len(row)):
-                return 0
-            rows += len(marks) // len(row)
-    return rows
+    if dialect.width < 2 or b"\r" in above:
+        return None
+    with tempfile.TemporaryDirectory(prefix="chipmill-") as folder:
+        out = Path(folder, "cells.arrow")
+        words = path, dialect.separator, above.count(b"\n"), dialect.width, out
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", __name__, *map(str, words)],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode:
+            reason = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
+            log.warning("cuDF could not read the table (%s), so the CPU reads it.", reason)
+        elif not out.exists():
+            log.info("The table's quoting or layout needs the CPU reader, so cuDF is not used")
+        else:
+            with pa.OSFile(str(out)) as source:
+                return pa.ipc.open_file(source).read_all()
+    return None
 
 
-def _read_with_cudf(path: Path, dialect: Dialect, rows: int) -> pa.Table:
+def _split(path: str, separator: str, skipped: int, width: int) -> pa.Table | None:
+    """Return the cells if each line is one full row without quotes.
+
+    `read_csv` would pad and cut ragged rows in silence. Splitting lines shows them, on the card.
+    """
     import cudf
 
-    names = [str(index) for index in range(dialect.width)]
-    frame = cudf.read_csv(
-        str(path),
-        sep=dialect.separator,
-        header=None,
-        names=names,
-        skiprows=dialect.first_line - 1,
-        dtype=dict.fromkeys(names, "str"),
-        na_filter=False,
-        compression=None,
-    )
-    cells = frame.fillna("").to_arrow(preserve_index=False)
-    cells = pa.table([cells[name].cast(pa.string()) for name in names], names=names)
+    lines = cudf.read_text(path, delimiter="\n").iloc[skipped:]
+    lines = lines.str.removesuffix("\n").str.removesuffix("\r")
+    if not len(lines) or any(lines.str.contains(mark, regex=False).any() for mark in '"\r\0'):
+        return None
+    frame = lines.str.split(separator, n=width, expand=True, regex=False)
+    if frame.shape[1] != width or frame[width - 1].isna().any():
+        return None
+    cells = pa.table({str(n): frame[n].to_arrow().cast(pa.string()) for n in range(width)})
     cells.validate(full=True)
-    if cells.num_rows != rows:
-        raise ValueError(f"it found {cells.num_rows:,} rows in {rows:,} lines")
     return cells
+
+
+if __name__ == "__main__":
+    source, mark, above, count, target = sys.argv[1:]
+    if (found := _split(source, mark, int(above), int(count))) is not None:
+        with pa.ipc.new_file(target, found.schema) as writer:
+            writer.write_table(found)

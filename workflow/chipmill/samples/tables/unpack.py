@@ -66,7 +66,7 @@ def check_workbook(path: Path, source: str) -> None:
     limit = min(MAX_BYTES, max(ALWAYS_ALLOWED, MAX_RATIO * path.stat().st_size))
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > limit:
-            raise _too_large(source, limit)
+            raise too_large(source, limit)
 
 
 def _is_workbook(archive: zipfile.ZipFile, source: str) -> bool:
@@ -95,7 +95,7 @@ def _extract(archive: zipfile.ZipFile, folder: Path, limit: int, source: str) ->
         siblings = (name for name in members if name.with_suffix("") == table.with_suffix(""))
         wanted = [name for name in siblings if name.suffix.lower() in _SHAPEFILE_PARTS]
     if sum(members[name].file_size for name in wanted) > limit:
-        raise _too_large(source, limit)
+        raise too_large(source, limit)
     for name in wanted:
         try:
             stream = archive.open(members[name])
@@ -110,12 +110,12 @@ def _copy(stream: Any, target: Path, limit: int, source: str) -> Path:
     with target.open("wb") as out:
         while block := stream.read(2**20):
             if out.tell() + len(block) > limit:
-                raise _too_large(source, limit)
+                raise too_large(source, limit)
             out.write(block)
     return target
 
 
-def _too_large(source: str, limit: int) -> InputError:
+def too_large(source: str, limit: int) -> InputError:
     return InputError(
         f"{source} expands to more than {byte_size(limit)}. The limit is {MAX_RATIO} times the "
         f"packed size, and {byte_size(MAX_BYTES)}. If it is a real table, give it as plain CSV."

@@ -27,6 +27,7 @@ from chipmill.samples.tables.table import Table
 from chipmill.samples.tables.unpack import check_workbook
 
 _EXCEL_ROWS = 2**20
+_CELLS_ALLOWED, _MOST_EMPTY = 2 * 10**7, 200
 _ZERO_PADDED = re.compile("00+")
 
 
@@ -63,7 +64,19 @@ def _read(book: Any, source: str, asked: str | None, test: HeaderTest | None) ->
     index = likely_header(tops[name]) if known[name] is None else known[name]
     if index is None:
         raise InputError(f"{source} has no header. Its first row should name the columns.")
-    rows = list(islice(_rows(book[name]), index + 1, None))
+    rows: list[list[Any]] = []
+    width, filled = len(tops[name][index]), 0
+    for row in islice(_rows(book[name]), index + 1, None):
+        rows.append(row)
+        width, filled = max(width, len(row)), filled + len(row) - row.count(None)
+        if row and len(rows) * width > max(_CELLS_ALLOWED, _MOST_EMPTY * filled):
+            from openpyxl.utils import get_column_letter
+
+            cell = f"{get_column_letter(len(row))}{index + 1 + len(rows)}"
+            raise InputError(
+                f"{source}: the cell {cell} makes it a table of {len(rows):,} rows and {width:,} "
+                "columns, nearly all empty, which is too large. Clear any stray cells."
+            )
     columns = list(zip_longest(tops[name][index], *rows))
     return Table.build(
         source,

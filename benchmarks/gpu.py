@@ -1,0 +1,103 @@
+"""One table for a GPU machine: the self-check, the GPU tests, and a tile on each decoder."""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import tiles
+from benchmarks.tables import machine, table
+from chipmill import catalogs
+from chipmill.chips.cut.pieces import Chips, Mask, class_table
+from chipmill.chips.cut.scl import Scl
+from chipmill.chips.cut.stream import Sweep, sweep_on_cpu
+from chipmill.chips.parts import MemorySink
+from chipmill.rasters.blocks import BlockReader
+from chipmill.runtime import gpus
+from chipmill.runtime.worker import Monitor
+
+_SIZE, _CHIPS, _WHOLE = 16, 40_000, 10_980
+Row = tuple[str, str, bool]  # what, the result, and whether it is good
+
+
+def _python(*words: str) -> tuple[bool, list[str]]:
+    done = subprocess.run([sys.executable, "-m", *words], stdout=subprocess.PIPE, text=True)
+    print(done.stdout, file=sys.stderr)
+    return done.returncode == 0, done.stdout.strip().splitlines() or [""]
+
+
+def checks() -> Iterator[Row]:
+    passed, lines = _python("chipmill", "doctor")
+    good = [line for line in lines if "give the CPU's bytes" in line]
+    passed &= bool(good)
+    yield "Self-check", f"passed on {len(good)}" if passed else f"FAILED: {lines[-1]}", passed
+    # The others need a card.
+    only = ["tests/gpu/test_kernels.py"] * gpus.simulating()
+    passed, lines = _python("pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", *only)
+    yield "Tests", lines[-1], passed
+
+
+def decoders(work: Path, recipe: tiles.Recipe) -> Iterator[Row]:
+    """Time the decoding, counting and cutting of four bands, in this process and on its cores."""
+    from chipmill.chips.cut.device import sweep_on_gpu
+
+    (product,) = catalogs.find_products([str(tiles.make_tiles(work, recipe, "clear", 1))])
+    scene = catalogs.open_scene(product, tiles.BANDS)
+    count = max(8, _CHIPS * recipe.side**2 // _WHOLE**2)
+    rows, cols = np.random.default_rng(0).integers(0, recipe.side - _SIZE, (2, count), np.int32)
+    chips, expected = Chips(grid=scene.whole_grid, rows=rows, cols=cols, size=_SIZE), None
+    for name, decoder, run in (
+        ("OpenJPEG, on the CPUs", "openjpeg", sweep_on_cpu),
+        ("Our decoder, on the CPUs", "auto", sweep_on_cpu),
+        ("nvImageCodec, on one GPU", "auto", partial(sweep_on_gpu, alone=True)),
+        ("Both of those, as in a run", "auto", sweep_on_gpu),
+    ):
+        seconds = []
+        for _ in range(1 if decoder == "openjpeg" else 2):  # the first compiles
+            sink, start = MemorySink((4, count, _SIZE, _SIZE), "uint16"), time.perf_counter()
+            with ExitStack() as stack:
+                scl = Scl(stack.enter_context(BlockReader(scene.scl, decoder)), Monitor())
+                sweep = Sweep(
+                    rasters=[band.raster for band in scene.bands],
+                    chips=chips,
+                    mask=Mask(scl=scl, grid=scl.grid, classes=class_table([4])),
+                    sink=sink,
+                    decoder=decoder,
+                )
+                counts = run(sweep, Monitor())
+            seconds.append(time.perf_counter() - start)
+        found = [sink.chips, *(each.values for each in counts), *(each.counts for each in counts)]
+        expected = expected or found
+        same = all(map(np.array_equal, found, expected))
+        yield name, f"{seconds[-1]:.2f} s a tile" + ", with WRONG PIXELS" * (not same), same
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    add = parser.add_argument
+    add("--work", type=Path, default=Path("out/benchmarks"), help="inputs are kept here")
+    add("--scene", type=Path, help="a real scene's folder to mirror; default: a synthetic one")
+    add("--side", type=int, default=96 if gpus.simulating() else _WHOLE, help="of the tile")
+    options, rows = parser.parse_args(), list(checks())
+    try:
+        recipe = tiles.Recipe(side=options.side, scene=options.scene, cloudy_scl=None)
+        for row in decoders(options.work.resolve(), recipe):
+            rows.append(row)
+    except Exception as error:  # the table is wanted most where something fails
+        rows.append(("Decoders", f"FAILED: {error!r}", False))
+    cards = ", ".join(gpu.name for gpu in gpus.inventory().gpus)
+    print(f"{machine()}; {cards or ('the simulator' if gpus.simulating() else 'no GPU')}\n")
+    print(table(["Check", "Result"], [[name, result] for name, result, _ in rows]))
+    sys.exit(not all(good for *_, good in rows))
+
+
+if __name__ == "__main__":
+    main()
