@@ -58,11 +58,14 @@ def views_pipeline(
                 fn.stack(*(bands[band] for band in rgb), axis=2, axis_name="C"),
                 brightness=_factor(jitter),
                 contrast=_factor(jitter),
-                saturation=_factor(jitter) * fn.random.coin_flip(probability=1 - gray),
+                saturation=_factor(jitter),
                 hue=(_factor(jitter) - 1) * 90,
             )
-            for place, band in enumerate(rgb):
-                bands[band] = colour[:, :, place]
+            three = [colour[:, :, place] for place in range(3)]
+            luma = 0.299 * three[0] + 0.587 * three[1] + 0.114 * three[2]
+            is_gray = fn.random.coin_flip(probability=gray)
+            for band, own in zip(rgb, three, strict=True):
+                bands[band] = own + is_gray * (luma - own)
             images = fn.stack(*bands, axis=2, axis_name="C")
         return fn.crop_mirror_normalize(
             fn.flip(images, horizontal=0, vertical=fn.random.coin_flip(probability=flip)),

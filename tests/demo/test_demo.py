@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import rasterio
 
 import chipmill
 from chipmill.demo import folder
@@ -19,6 +20,7 @@ def quick(monkeypatch):
         (scratch / "scenes").mkdir()
         for name in ("points.csv", "scenes/a.jp2", "scenes/b.jp2"):
             (scratch / name).write_text(name)
+        (scratch / "README.txt").write_text(folder._README)
 
     monkeypatch.setattr(folder, "_generate", generate)
 
@@ -79,6 +81,18 @@ def test_the_demo_runs_the_real_job_and_a_rerun_changes_nothing(tmp_path, cli):
     nir, red = (store["tensors"][clear.index][:, 8, 8] * thresholds).T[:2]
     ndvi = clear.assign(ndvi=(nir - red) / (nir + red)).groupby("land_cover").ndvi
     assert ndvi.quantile(0.05)["forest"] > 0.7 and ndvi.quantile(0.95)["water"] < 0
+
+    season = chipmill.open_store(tmp_path / "season.zarr")
+    assert (
+        season.rows.cloud_fraction.max() > 0.05
+        and np.quantile(season["tensors"][..., 3], 0.999) < 0.3
+    )
+    with (
+        rasterio.open(tmp_path / "map.tif") as made,
+        rasterio.open(tmp_path / "land_cover.tif") as true,
+    ):
+        assert made.transform == true.transform and (made.read() == true.read()).mean() > 0.85
+    assert (tmp_path / "report.html").read_text("utf-8").count('class="ground"') >= 4
 
     before, band = stamps(tmp_path), next(tmp_path.glob("scenes/**/*B04*.jp2"))
     assert cli("demo", "-o", tmp_path).code == 0

@@ -10,7 +10,7 @@ from chipmill.demo.safe import Granule, write_safe
 from chipmill.errors import InputError
 from chipmill.model.schema import Field
 from chipmill.views.preview import write_preview
-from chipmill.views.report.sheets import mosaic
+from chipmill.views.report.sheets import mosaics
 from support.stores import write_store
 from support.viewing import Page, chip_store, decode, scene_entry
 
@@ -82,7 +82,7 @@ def test_a_chip_looks_like_its_scene_under_every_scaling(tmp_path, client, optio
         np.testing.assert_allclose(inside.astype(int), whole[:16, :16], atol=1)
         np.testing.assert_allclose(at_edge[:, :12].astype(int), whole[:16, 28:], atol=1)
         assert not at_edge[:, 12:, 3].any()
-    ground = decode(mosaic(store))
+    ground = decode(mosaics(store)[0][1])
     np.testing.assert_array_equal(ground[:, 28:40], drawn(store.show([1]))[0][:, :12])
     assert ground.shape == (16, 44, 4) and not ground[:, 16:28, 3].any()
 

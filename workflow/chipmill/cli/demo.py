@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from chipmill.errors import InputError
+
+if TYPE_CHECKING:
+    from chipmill.model.arrays import Array
+    from chipmill.store.reading import Store
 
 
 def register(app: typer.Typer) -> None:
@@ -20,37 +25,85 @@ def demo(
         Path, typer.Option("--out", "-o", help="A new or empty folder, or an earlier demo's.")
     ] = Path("chipmill-demo"),
 ) -> None:
-    """Run the whole job on a small synthetic landscape, offline."""
-    from chipmill.demo.folder import POINTS, SCENES, write_inputs
+    """Cut chips, clear a cloudy season and make a map, on a synthetic landscape and offline."""
+    from chipmill.demo.folder import COVER, POINTS, SCENES, SEASON, write_inputs
 
     out = out.expanduser()
     write_inputs(out)
 
-    from chipmill import extract
-    from chipmill.views.report.page import report
+    import chipmill
+    from chipmill.demo.season import guess_cover
+    from chipmill.views.pictures import data_uri
+    from chipmill.views.report import page
     from chipmill.views.summary import summary
 
-    chips = out / "chips.zarr"
+    chips = _cut(out / "chips.zarr", points=out / POINTS, scenes=out / SCENES)
+    area = {"area": out / COVER, "layers": {"cover": {"source": out / COVER, "label": True}}}
+    season = _cut(out / "season.zarr", scenes=out / SEASON, composite="median", size=64, **area)
+    chipmill.split(season, block=640)
+    guess, right = guess_cover(season)
+    season.add_field("guess", guess, overwrite=True)
+    chipmill.mosaic(season, "guess", out / "map.tif", overwrite=True)
+    story = {
+        "title": "From a cloudy season to a map",
+        "pictures": [(caption, data_uri(each, 1600)) for caption, each in story_pictures(out)],
+        "text": f"season.zarr covers the area with {len(season)} chips. A lookup of colours stands in "
+        f"for your model, and is right on {right:.0%} of the test split's pixels. The rest of this "
+        "page is the report of chips.zarr, which has a chip for each point of a table.",
+    }
+    about = {"name": "Demo: a synthetic coast", "story": story}
+    report = page.write_page(out / "report.html", page.contents(chips, None, None) | about)
+    typer.echo(f"{summary(chips)}\n\n{summary(season)}")
+    typer.echo(_next_steps(out / "chips.zarr", out / SCENES, report))
+
+
+def story_pictures(out: Path) -> list[tuple[str, Array]]:
+    """Draw the season's first day, its median, its label, and the map as it was written."""
+    import tempfile
+    from dataclasses import replace
+
+    import numpy as np
+    import rasterio
+    from PIL import Image
+
+    from chipmill.demo.folder import SEASON
+    from chipmill.store.reading import Store
+    from chipmill.views import pictures
+    from chipmill.views.preview import write_preview
+    from chipmill.views.report.sheets import on_the_ground
+
+    views = pictures.views(store := Store(out / "season.zarr"))
+    with tempfile.TemporaryDirectory() as folder:
+        first = write_preview(str(min((out / SEASON).glob("*.SAFE"))), Path(folder, "day.png"))
+        day = np.array(Image.open(first))
+    with rasterio.open(out / "map.tif") as file:
+        guess = pictures.class_colours(file.read(1))
+    drawn = {
+        "One of ten days": day,
+        "Their median, without cloud": on_the_ground(store, views["rgb"]),
+        "A label on the same pixels": on_the_ground(store, replace(views["cover"], under=None)),
+        "Guesses, stitched into map.tif": guess,
+    }
+    return [(caption, picture) for caption, picture in drawn.items() if picture is not None]
+
+
+def _cut(out: Path, **settings: Any) -> Store:
+    from chipmill import extract
+
     try:
-        store = extract(out / POINTS, out / SCENES, chips)
+        return extract(out=out, progress=False, **settings)
     except InputError as error:
-        if not chips.exists():
+        if not out.exists():
             raise
         # The demo has no --overwrite, since a store made with other settings is the user's.
-        fault = str(error).partition("\nChoose another output")[0]
-        raise InputError(
-            f"{fault}\nMove {chips} away, or choose another folder with -o."
-        ) from error
-    title = "Demo: a synthetic coast"
-    page = report(store, out / "report.html", title=title, overwrite=True)
-    typer.echo(summary(store))
-    typer.echo(_next_steps(chips, out / SCENES, page))
+        fault = re.split(r"\n(?:To add rows|Choose another output)", str(error))[0]
+        raise InputError(f"{fault}\nMove {out} away, or choose another folder with -o.") from error
 
 
 def _next_steps(chips: Path, scenes: Path, report: Path) -> str:
     store, scene = shlex.quote(str(chips)), shlex.quote(str(min(scenes.glob("*.SAFE"))))
     return f"""
-The landscape and the points are synthetic; the job that cut them is the real one.
+The landscape is synthetic; the jobs that cut it are the real ones.
 
 See the result in a browser:
   {report.resolve().as_uri()}

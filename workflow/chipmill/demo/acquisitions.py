@@ -1,9 +1,9 @@
-"""The landscape as a satellite saw it on four days, each with its own weather."""
+"""The landscape as a satellite saw it on some days, each with its own weather."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
@@ -63,6 +63,14 @@ ACQUISITIONS = (
     Acquisition("31UEA", _at(2023, 6, 14), "05.09", cloud=0.07, growth=0.0, swath_east=1560),
     Acquisition("31UEA", _at(2022, 8, 11), "04.00", cloud=0.04, growth=-0.1, swath_east=1010),
 )
+# One tile through a summer in which no day is clear.
+SEASON = tuple(
+    Acquisition("31UEA", _at(2024, 6, 1) + timedelta(10 * n), "05.10", cloud, 0.02 - 0.01 * n)
+    for n, cloud in enumerate((0.3, 0.24, 0.36, 0.2, 0.28, 0.32, 0.22, 0.26, 0.3, 0.2))
+)
+SEASON_BANDS = ("B02", "B03", "B04", "B08", "SCL")
+# The part of it that the season's products hold: from its north-west corner, in pixels.
+SEASON_SHAPE = 768, 640
 
 
 def observe(land: Landscape, acquisition: Acquisition, seed: int) -> dict[str, Array]:

@@ -18,17 +18,22 @@ log = logging.getLogger(__name__)
 
 SEED = 3
 POINTS, SCENES = "points.csv", "scenes"
+COVER, SEASON = "land_cover.tif", "season"
 
 # Marks the folder as ours, and lists the checksum of each file that we put there.
 _RECORD = ".chipmill-demo.json"
-_ROOM = 60_000_000  # bytes for the scenes, the parts and the store
+_ROOM = 120_000_000  # bytes for the scenes, the parts and the store
 _SCRATCH = ".making-"
 _README = f"""{NOTICE}
 
-points.csv    points in longitude and latitude, each with an id and its land cover
-scenes/       four Sentinel-2 style products: two overlapping tiles, on two days each
-chips.zarr    the chip around each point
-report.html   the store at a glance; open it in a browser
+points.csv      points in longitude and latitude, each with an id and its land cover
+scenes/         four Sentinel-2 style products: two overlapping tiles, on two days each
+chips.zarr      the chip around each point
+season/         ten cloudy products of one summer
+land_cover.tif  the true classes under those
+season.zarr     their median, in chips over the whole area, with the classes and a guess at them
+map.tif         the guess, stitched together
+report.html     all of it at a glance; open it in a browser
 
 `chipmill demo` makes all of this again, so the folder is safe to delete.
 """
@@ -46,7 +51,7 @@ def write_inputs(folder: Path) -> None:
             f"{folder / POINTS} has been edited, and the demo will not overwrite it. Move it "
             "away, or choose another folder with -o."
         )
-    if recorded and not stale:
+    if recorded.get("README.txt") == hashlib.sha256(_README.encode()).hexdigest() and not stale:
         log.info("The synthetic scenes and points in %s are up to date.", folder)
         return
     for abandoned in folder.glob(f"{_SCRATCH}*"):
@@ -98,19 +103,23 @@ def _digest(path: Path) -> str | None:
 def _generate(folder: Path) -> None:
     from concurrent.futures import ThreadPoolExecutor
 
-    from chipmill.demo.acquisitions import ACQUISITIONS, Acquisition, observe
+    from chipmill.demo import acquisitions, season
     from chipmill.demo.landscape import make_landscape
     from chipmill.demo.points import points_table
 
-    with progress.phase("Drawing a synthetic landscape", 2 + len(ACQUISITIONS)) as advance:
+    every = acquisitions.ACQUISITIONS + acquisitions.SEASON
+    with progress.phase("Drawing a synthetic landscape", 2 + len(every)) as advance:
         land = make_landscape(SEED)
         (folder / POINTS).write_text(points_table(land, SEED), encoding="utf-8")
-        (folder / "README.txt").write_text(_README, encoding="utf-8")
+        (folder / "README.txt").write_bytes(_README.encode())
+        season.write_cover(land, folder / COVER)
         advance(2)
 
-        def acquire(acquisition: Acquisition) -> None:
-            write_safe(folder / SCENES, acquisition.product, observe(land, acquisition, SEED))
+        def acquire(day: acquisitions.Acquisition) -> None:
+            pixels, is_season = acquisitions.observe(land, day, SEED), day in acquisitions.SEASON
+            pixels = season.cropped(pixels) if is_season else pixels
+            write_safe(folder / (SEASON if is_season else SCENES), day.product, pixels)
 
         with ThreadPoolExecutor(2) as pool:
-            for _ in pool.map(acquire, ACQUISITIONS):
+            for _ in pool.map(acquire, every):
                 advance(1)

@@ -53,7 +53,8 @@ def _suitable(gpus: tuple[Gpu, ...], cuda_major: int) -> int:
 def _too_old(gpus: tuple[Gpu, ...], major: int) -> str | None:
     for gpu in gpus:
         if gpu.capability and gpu.capability < _OLDEST[major]:
-            return f"CUDA {major} has dropped the {gpu.name} (compute capability {'.'.join(map(str, gpu.capability))})"
+            number = ".".join(map(str, gpu.capability))
+            return f"CUDA {major} has dropped the {gpu.name} (compute capability {number})"
     return None
 
 

@@ -23,7 +23,7 @@ from chipmill.views.pictures import shorten
 from chipmill.views.report import histograms, thresholds
 from chipmill.views.report.balance import class_balance, label_columns
 from chipmill.views.report.map import WIDTH, draw_map
-from chipmill.views.report.sheets import contact_sheets, mosaic
+from chipmill.views.report.sheets import contact_sheets, mosaics
 
 _GENERATOR = "chipmill report"
 _MOST_WARNINGS = 12
@@ -52,7 +52,14 @@ def report(
     if path.resolve().is_relative_to(str(store.path)):
         raise InputError(f"{path} is inside the store. Choose another output.")
     target = output_file(out, [".html", ".htm"], overwrite=overwrite or _is_report(path))
-    page = _render({"name": title or store.path.name, **_contents(store, id_column, label)})
+    return write_page(
+        target, {"name": title or store.path.name, **contents(store, id_column, label)}
+    )
+
+
+def write_page(target: Path, contents: Mapping[str, Any]) -> Path:
+    """`contents` may have a `story` to begin with: a title, a text, and captioned pictures."""
+    page = _render({"story": None, **contents})
     with disk_errors(target), drafted(target) as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
     return target
@@ -91,7 +98,7 @@ def _render(contents: Mapping[str, Any]) -> str:
     )
 
 
-def _contents(store: Store, id_column: str | None, label: str | None) -> dict[str, Any]:
+def contents(store: Store, id_column: str | None, label: str | None) -> dict[str, Any]:
     table = store.table()
     id_column = pictures.id_column(store, table, id_column)
     labels = label_columns(store, table, label)
@@ -106,7 +113,7 @@ def _contents(store: Store, id_column: str | None, label: str | None) -> dict[st
         "statuses": statuses,
         "map": draw_map(store, table, states),
         "sheets": contact_sheets(store, table, id_column, labels[0] if labels else None),
-        "mosaic": mosaic(store),
+        "mosaics": mosaics(store),
         "histograms": histograms.band_histograms(store),
         "scenes": scenes,
         "splits": code_counts(store, "split") if "split" in store else None,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from chipmill.model.arrays import Ints
+from chipmill.model.arrays import Array, Ints
 from chipmill.model.schema import Status
 from chipmill.store.reading import Store
 from chipmill.store.status import has_pixels
@@ -95,10 +95,16 @@ def _films(store: Store, view: pictures.View, rows: Ints, names: list[str]) -> S
     return Sheet(title=title, views=days, cards=cards, coarse=max(first[0].shape) <= 48)
 
 
-def mosaic(store: Store) -> str | None:
+def mosaics(store: Store) -> list[tuple[str, str]]:
+    """Return the imagery and each label or prediction on the ground, with their captions."""
+    views = [view for view in pictures.views(store).values() if view.main][:_MOST_VIEWS]
+    drawn = ((view.title, on_the_ground(store, view)) for view in views)
+    return [(title, pictures.data_uri(each, 1600)) for title, each in drawn if each is not None]
+
+
+def on_the_ground(store: Store, view: pictures.View) -> Array | None:
     """Lay every chip in its place, if they share a grid and lie close enough to form a picture."""
-    view = next(iter(pictures.views(store).values()), None)
-    if view is None or not pictures.is_chips(store):
+    if not pictures.is_chips(store):
         return None
     if store[shown := view.sources[0][0]].nbytes > _MOSAIC_BYTES:
         return None
@@ -106,7 +112,11 @@ def mosaic(store: Store) -> str | None:
     epsg, width, height = (store[name][rows] for name in ("epsg", "pixel_width", "pixel_height"))
     if len(rows) < 2 or not epsg[0] or any(np.ptp(values) for values in (epsg, width, height)):
         return None
-    west, north, size = store["west"][rows], store["north"][rows], store[shown].shape[-2]
+    west, north, size = (
+        store["west"][rows],
+        store["north"][rows],
+        store.fields[shown].picture[0] or 0,
+    )
     lefts = np.rint((west - west.min()) / width).astype(np.int64)
     tops = np.rint((north.max() - north) / height).astype(np.int64)
     shape = (int(tops.max()) + size, int(lefts.max()) + size)
@@ -115,7 +125,7 @@ def mosaic(store: Store) -> str | None:
     canvas = np.zeros((*shape, 4), np.uint8)
     for top, left, chip in zip(tops, lefts, pictures.paint(store, view, rows), strict=True):
         np.copyto(canvas[top : top + size, left : left + size], chip, where=chip[..., 3:] > 0)
-    return pictures.data_uri(canvas, 1600)
+    return canvas
 
 
 def _spread(rows: Ints, count: int) -> Ints:

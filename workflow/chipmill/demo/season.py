@@ -1,0 +1,49 @@
+"""The demo's second job: a cloudy season made clear, a label laid on it, and a map of guesses."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from chipmill.demo.acquisitions import CRS, GRID, SEASON, SEASON_BANDS, SEASON_SHAPE
+from chipmill.demo.landscape import Landscape
+from chipmill.model.arrays import Array
+from chipmill.store.reading import Store
+from chipmill.store.status import in_split
+
+_BINS = 24
+
+
+def cropped(seen: dict[str, Array]) -> dict[str, Array]:
+    height, width = SEASON_SHAPE
+    steps = {band: 2 if band == "SCL" else 1 for band in SEASON_BANDS}
+    return {band: seen[band][: height // n, : width // n] for band, n in steps.items()}
+
+
+def write_cover(land: Landscape, path: Path) -> None:
+    """Write the land cover under the season's scenes, as classes from 1."""
+    import rasterio
+
+    product, (height, width) = SEASON[0].product, SEASON_SHAPE
+    first = round((product.west - GRID.west) / GRID.pixel_width)
+    place = rasterio.Affine(10, 0, product.west, 0, -10, product.north)
+    with rasterio.open(
+        path, "w", "GTiff", width, height, 1, CRS, place, "uint8", 0, compress="deflate"
+    ) as file:
+        file.write(land.cover[:height, first : first + width].astype(np.uint8) + 1, 1)
+
+
+def guess_cover(store: Store) -> tuple[Array, float]:
+    """Stand in for a model. Return a class for each pixel, and the share that is right in test.
+
+    A pixel gets the commonest class among the training pixels of about its colour.
+    """
+    pixels, cover = store["tensors"][:], store["cover"][:][..., 0]
+    steps = (np.sqrt(pixels.clip(0, 0.6) / 0.6) * (_BINS - 1)).round().astype(np.int64)
+    colours = np.ravel_multi_index(tuple(np.moveaxis(steps, -1, 0)), (_BINS,) * pixels.shape[-1])
+    train, test = in_split(store, "train"), in_split(store, "test")
+    votes = np.zeros((_BINS ** pixels.shape[-1], cover.max() + 1), np.int32)
+    np.add.at(votes, (colours[train], cover[train]), 1)
+    guess = votes.argmax(axis=1).astype(np.uint8)[colours]
+    return guess, float((guess == cover)[test].mean())
