@@ -18,8 +18,9 @@ from rasterio import Affine
 import chipmill
 from chipmill.catalogs import providers, queries
 from chipmill.catalogs.queries import Whereabouts
-from chipmill.catalogs.search import Search, without_reprocessed
+from chipmill.catalogs.search import Search, _Client, without_reprocessed
 from chipmill.config.loading import load_config
+from chipmill.model.scene import File
 from chipmill.model.steps import Steps
 from support.series import NORTH, WEST, composites, random_shots
 from support.stac import Api, item_of
@@ -259,7 +260,6 @@ def test_reprocessed_items_go_and_split_datastrips_stay(shared_data):
 
 def test_providers_know_their_address_offset_and_limit(shared_data, monkeypatch):
     from chipmill.catalogs.stac import products_of
-    from chipmill.model.scene import File
     from chipmill.rasters import network, s3
 
     assert str(Search.of("earth-search", None, None).root).endswith("element84.com/v1")
@@ -380,3 +380,26 @@ def test_a_recorded_api_serves_a_series_through_every_mishap(server, shots, shar
 def test_a_layer_names_its_collection_after_its_api(given, source, collection):
     layer = load_config(None, {"layer": [f"dem={given}"]}).config.layers["dem"]
     assert (layer.source, layer.collection) == (source, collection)
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_the_apis_password_and_key_go_with_every_page(cut, server, api, shots, method):
+    def guarded(handler, name):
+        known = "Authorization" in handler.headers and handler.path.count("key=s3cr3t") == 1
+        if name == "old":
+            return handler.answer(307, b"", {"Location": f"{api.url}?key=s3cr3t"})
+        if name.startswith("v1") and not known:
+            return handler.answer(401)
+        return api.answer(handler, name)
+
+    api.method, server.intercept = method, guarded
+    store = cut(X, Y, stac=f"{server.origin.replace('//', '//me:s3cr3t@')}/old?key=s3cr3t", **JOB)
+    assert_right(store, shots)
+    assert holds_no_secret(store.path)
+
+
+def test_a_link_keeps_its_own_query_and_takes_no_key_elsewhere_or_in_the_clear():
+    root = "https://me:pw@x.invalid/v1?key=k"
+    address = _Client(File(location=root)).address
+    assert address(root, "http://x.invalid/s?f=json") == "https://me:pw@x.invalid/s?f=json&key=k"
+    assert address(root, "https://y.invalid/s?f=json") == "https://y.invalid/s?f=json"

@@ -80,7 +80,7 @@ class Search:
 
     def run(self, where: Whereabouts, *, every: bool = False) -> list[Item]:
         """Return the items that a sample may use, by id: the newest processing, or `every` one."""
-        client, found = _Client(), dict[str, Item]()
+        client, found = _Client(self.root), dict[str, Item]()
         url, method, filters = self._endpoint(client)
         clouds = (
             {"eo:cloud_cover": {"lte": self.max_cloud}}
@@ -132,10 +132,7 @@ class Search:
                 f"--stac {self.root} offers no search. Give a static catalog to --scenes."
             )
         link = next((each for each in links if each.get("method") == "POST"), links[0])
-        url = urljoin(f"{self.root.location.partition('?')[0]}/", link["href"])
-        own = urlsplit(self.root.location)
-        if urlsplit(url).netloc == own.netloc.rpartition("@")[2]:
-            url = urlsplit(url)._replace(netloc=own.netloc, query=own.query).geturl()
+        url = client.address(f"{self.root.location.partition('?')[0]}/", link["href"])
         filters = any("#query" in str(claim) for claim in landing.get("conformsTo") or ())
         return url, "POST" if link.get("method") == "POST" else "GET", filters
 
@@ -170,6 +167,27 @@ class Search:
 
 class _Client(StacApiIO):
     """pystac-client, over our own requests, which retry, pause when told to, and hide tokens."""
+
+    def __init__(self, root: File) -> None:
+        super().__init__()
+        self._root = root
+
+    def address(self, base: str, href: str) -> str:
+        """Return where a link leads, with the user's password and key if that is the API's host."""
+        try:
+            link, own = urlsplit(urljoin(base, href)), urlsplit(self._root.location)
+        except ValueError:
+            raise ReadError(f"{File(location=base)}: one of its links is not a URL.") from None
+        if link.netloc in (own.netloc, own.netloc.rpartition("@")[2]):
+            stated = dict(parse_qsl(link.query))
+            lacking = urlencode([pair for pair in parse_qsl(own.query) if pair[0] not in stated])
+            link = link._replace(
+                # Behind a proxy, an API may write its own links with http.
+                scheme="https" if own.scheme == "https" else link.scheme,
+                netloc=own.netloc,
+                query="&".join(filter(None, (link.query, lacking))),
+            )
+        return link.geturl()
 
     def request(
         self,
@@ -215,7 +233,7 @@ class _Client(StacApiIO):
             if (key := json.dumps(link, sort_keys=True)) in seen or len(seen) > _MOST_PAGES:
                 raise ReadError(f"{File(location=url)}: its pages of results never end.")
             seen.add(key)
-            following = Link.from_dict(link | {"href": urljoin(url, link["href"])})
+            following = Link.from_dict(link | {"href": self.address(url, link["href"])})
             page = self.document(following, parameters=parameters)
 
 

@@ -201,7 +201,9 @@ def _follow(url: str, headers: dict[str, str], limit: int, body: bytes | None) -
         if reply.status not in _REDIRECTS or "Location" not in reply.headers:
             break
         before, url = urlsplit(url), urljoin(url, reply.headers["Location"])
-        if urlsplit(url)[:2] != before[:2]:
+        if (after := urlsplit(url))[:2] == (before.scheme, before.netloc.rpartition("@")[2]):
+            url = after._replace(netloc=before.netloc).geturl()
+        elif after[:2] != before[:2]:
             headers = {name: text for name, text in headers.items() if name in _HARMLESS}
         body = None if reply.status == 303 else body
     return reply
