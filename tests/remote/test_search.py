@@ -403,3 +403,15 @@ def test_a_link_keeps_its_own_query_and_takes_no_key_elsewhere_or_in_the_clear()
     address = _Client(File(location=root)).address
     assert address(root, "http://x.invalid/s?f=json") == "https://me:pw@x.invalid/s?f=json&key=k"
     assert address(root, "https://y.invalid/s?f=json") == "https://y.invalid/s?f=json"
+
+
+def test_a_next_link_may_have_a_null_body_and_lists_in_its_headers(cut, server, api, shots):
+    link = {"rel": "next", "method": "POST", "href": "search", "merge": True, "body": None}
+    first = {"features": [], "links": [link | {"headers": {"Cursor": ["a", "b"]}}]}
+    api.faults, cursors = {0: [(200, first)]}, []
+    server.intercept = lambda h, name: cursors.append(h.headers["Cursor"]) or api.answer(h, name)
+    assert_right(cut(X, Y, stac=api.url, **JOB), shots)
+    assert "a, b" in cursors
+    api.faults = {0: [(200, first | {"links": [link | {"href": "http://[x"}]})]}
+    with pytest.raises(chipmill.WorkError, match="not a URL"):
+        cut(X, Y, stac=api.url, **JOB)

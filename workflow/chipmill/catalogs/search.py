@@ -233,8 +233,18 @@ class _Client(StacApiIO):
             if (key := json.dumps(link, sort_keys=True)) in seen or len(seen) > _MOST_PAGES:
                 raise ReadError(f"{File(location=url)}: its pages of results never end.")
             seen.add(key)
-            following = Link.from_dict(link | {"href": self.address(url, link["href"])})
-            page = self.document(following, parameters=parameters)
+            page = self.document(self._following(url, link), parameters=parameters)
+
+    def _following(self, url: str, link: dict[str, Any]) -> Link:
+        """Servers write null for what a link lacks, and a header may have a list of values."""
+        body, headers = (
+            x if isinstance(x := link.get(k), dict) else {} for k in ("body", "headers")
+        )
+        headers = {
+            k: ", ".join(map(str, v if isinstance(v, list) else [v])) for k, v in headers.items()
+        }
+        href = self.address(url, link["href"])
+        return Link.from_dict(link | {"href": href, "body": body, "headers": headers})
 
 
 def _links(document: dict[str, Any]) -> list[dict[str, Any]]:
