@@ -415,3 +415,11 @@ def test_a_next_link_may_have_a_null_body_and_lists_in_its_headers(cut, server, 
     api.faults = {0: [(200, first | {"links": [link | {"href": "http://[x"}]})]}
     with pytest.raises(chipmill.WorkError, match="not a URL"):
         cut(X, Y, stac=api.url, **JOB)
+
+
+@pytest.mark.parametrize("count", [{"numberMatched": 7}, {"context": {"matched": 7}}])
+@pytest.mark.parametrize("held", [2, 7])
+def test_pages_that_end_short_of_the_count_are_warned_of(cut, api, caplog, count, held):
+    api.faults = {0: [(200, {"features": api.items[:held], **count})]}
+    cut(X, Y, stac=api.url, **JOB)
+    assert (f"counts 7 items for a query, but its pages held {held}" in caplog.text) == (held < 7)

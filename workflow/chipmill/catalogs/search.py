@@ -217,6 +217,10 @@ class _Client(StacApiIO):
     def items(self, url: str, method: str, parameters: dict[str, Any]) -> Iterator[Item]:
         """Follow every page. pystac-client's own loop stops at an empty one, and not at circles."""
         page, seen = self.document(url, method=method, parameters=parameters), set[str]()
+        context, given = page.get("context"), set[str]()
+        matched = page.get("numberMatched") or (
+            isinstance(context, dict) and context.get("matched")
+        )
         while True:
             if not isinstance(features := page.get("features"), list):
                 raise ReadError(f"{File(location=url)}: a page of its results has no features.")
@@ -227,13 +231,21 @@ class _Client(StacApiIO):
                     and isinstance(item.get("properties"), dict)
                 ):
                     raise ReadError(f"{File(location=url)}: one of its results is not an item.")
+                given.add(item["id"])
                 yield item
             if not (link := next((x for x in _links(page) if x.get("rel") == "next"), None)):
-                return
+                break
             if (key := json.dumps(link, sort_keys=True)) in seen or len(seen) > _MOST_PAGES:
                 raise ReadError(f"{File(location=url)}: its pages of results never end.")
             seen.add(key)
             page = self.document(self._following(url, link), parameters=parameters)
+        # Some servers only estimate the count, so this is no error.
+        if isinstance(matched, int) and len(given) < matched:
+            log.warning(
+                "%s counts %s for a query, but its pages held %d, so scenes may be missing. Take "
+                "fewer --dates or samples in one run.",
+                *(self._root, counted(matched, "item"), len(given)),
+            )
 
     def _following(self, url: str, link: dict[str, Any]) -> Link:
         """Servers write null for what a link lacks, and a header may have a list of values."""
