@@ -423,3 +423,12 @@ def test_pages_that_end_short_of_the_count_are_warned_of(cut, api, caplog, count
     api.faults = {0: [(200, {"features": api.items[:held], **count})]}
     cut(X, Y, stac=api.url, **JOB)
     assert (f"counts 7 items for a query, but its pages held {held}" in caplog.text) == (held < 7)
+
+
+@pytest.mark.parametrize(
+    "href", ["/B04.tif", "http://127.0.0.1/a b.tif", "/vsicurl/http://127.0.0.1/a"]
+)
+def test_no_form_of_link_is_saved_with_its_token(cut, api, href):
+    api.items[0]["assets"]["preview"] = {"href": f"{href}?sig=s3cr3t", "roles": ["thumbnail"]}
+    api.items[0]["properties"]["note"] = "From http://me:s3cr3t@127.0.0.1/a?sig=s3cr3t"
+    assert holds_no_secret(cut(X, Y, stac=api.url, **JOB).path)

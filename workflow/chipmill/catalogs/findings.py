@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _KEPT = ("type", "stac_version", "id", "collection", "bbox", "geometry", "properties", "assets")
-_LINK = re.compile(r"\w+://\S*[?@]")
 
 
 class Findings:
@@ -60,13 +58,15 @@ def _hrefs(item: Item) -> list[Any]:
     )
 
 
-def _bare(value: Any) -> Any:
-    """Take the credentials off every link."""
+def _bare(value: Any, name: str = "") -> Any:
+    """Take the credentials off every link, even a relative one or one within other text."""
     if isinstance(value, dict):
-        return {key: _bare(each) for key, each in value.items()}
+        return {key: _bare(each, key) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(_bare, value))
-    return str(File(location=value)) if isinstance(value, str) and _LINK.match(value) else value
+    if not isinstance(value, str) or not ("?" in value or "@" in value):
+        return value
+    return str(File(location=value.partition("?")[0] if name == "href" else value))
 
 
 def _signed_anew(saved: list[Item], search: Search, where: Whereabouts) -> list[Item]:
