@@ -432,3 +432,13 @@ def test_no_form_of_link_is_saved_with_its_token(cut, api, href):
     api.items[0]["assets"]["preview"] = {"href": f"{href}?sig=s3cr3t", "roles": ["thumbnail"]}
     api.items[0]["properties"]["note"] = "From http://me:s3cr3t@127.0.0.1/a?sig=s3cr3t"
     assert holds_no_secret(cut(X, Y, stac=api.url, **JOB).path)
+
+
+def test_assets_are_found_relative_to_their_item(cut, server, api, shots, tmp_path):
+    for item in api.items:
+        own = f"{server.origin}/account/tiles/{item['id']}/item.json"
+        item["links"] = [{"rel": "self", "href": own}]
+        item["assets"] = {band: {"href": f"./{band}.tif"} for band in item["assets"]}
+    job = {"stac": api.url, "out": tmp_path / "s.zarr", **JOB}
+    cut(X, Y, part="0/2", **job)
+    assert_right(cut(X, Y, **job), shots)

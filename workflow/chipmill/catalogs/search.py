@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -19,6 +20,7 @@ from pystac_client.stac_api_io import StacApiIO
 
 from chipmill.catalogs import names
 from chipmill.catalogs.dates import iso_time
+from chipmill.catalogs.items import linked
 from chipmill.catalogs.providers import PROVIDERS, provider_at
 from chipmill.catalogs.queries import Whereabouts, ground_of
 from chipmill.catalogs.stac import MAX_BYTES, MAX_DOCUMENTS
@@ -26,7 +28,7 @@ from chipmill.errors import InputError, ReadError
 from chipmill.model.scene import File
 from chipmill.model.steps import SAME_PASS
 from chipmill.progress import counted, phase
-from chipmill.rasters.network import request
+from chipmill.rasters.network import SCHEMES, request
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +101,7 @@ class Search:
             )
             for item in client.items(url, method, search.get_parameters()):
                 if item["id"] not in found and self._fits(item, where):
-                    found[item["id"]] = item
+                    found[item["id"]] = _with_whole_links(item)
                 if len(found) > MAX_DOCUMENTS:
                     raise InputError(
                         f"The search finds more than the limit of {MAX_DOCUMENTS:,} items. Take "
@@ -266,6 +268,16 @@ def _links(document: dict[str, Any]) -> list[dict[str, Any]]:
         if isinstance(links, list)
         else []
     )
+
+
+def _with_whole_links(item: Item) -> Item:
+    """An asset's link may be relative to the item's own."""
+    own = next((x["href"] for x in _links(item) if x.get("rel") == "self"), "")
+    # What is malformed is reported when the item is read.
+    with suppress(AttributeError, LookupError, TypeError, ValueError):
+        for asset in item["assets"].values() if own.startswith(SCHEMES) else ():
+            asset["href"] = linked(File(location=own), asset["href"]).location
+    return item
 
 
 def taken(item: Item) -> datetime | None:
