@@ -442,3 +442,10 @@ def test_assets_are_found_relative_to_their_item(cut, server, api, shots, tmp_pa
     job = {"stac": api.url, "out": tmp_path / "s.zarr", **JOB}
     cut(X, Y, part="0/2", **job)
     assert_right(cut(X, Y, **job), shots)
+
+
+def test_unfinished_work_goes_on_with_another_search(cut, api, shots, tmp_path):
+    api.items[0]["properties"]["eo:cloud_cover"] = 90
+    job = {"stac": api.url, "out": tmp_path / "s.zarr", **JOB}
+    cut(X, Y, part="0/2", **job)
+    assert_right(cut(X, Y, max_scene_cloud=50, **job), shots[1:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import json
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -36,10 +37,13 @@ def _unfinished(work: Path) -> bytes:
 
 
 def keep_findings(work: Path, scratch: Path, findings: bytes, *, replace: bool) -> None:
-    """Of several drivers that searched at once, the first to get here decides."""
+    """Of several drivers that searched at once, the first to get here decides.
+
+    What other searches found, before the settings were changed, is replaced.
+    """
     if (before := _unfinished(work)) == findings:
         return
-    if replace or not before:
+    if replace or not before or json.loads(before).keys() != json.loads(findings).keys():
         discard(work / _FOLDER)
     with new_folder(work / _FOLDER, scratch) as folder:
         (folder / _FILE).write_bytes(packed(findings))
