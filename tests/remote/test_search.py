@@ -449,3 +449,23 @@ def test_unfinished_work_goes_on_with_another_search(cut, api, shots, tmp_path):
     job = {"stac": api.url, "out": tmp_path / "s.zarr", **JOB}
     cut(X, Y, part="0/2", **job)
     assert_right(cut(X, Y, max_scene_cloud=50, **job), shots[1:])
+
+
+def test_an_older_processing_stays_for_a_sample_on_a_sliver_of_its_own(cut, server, api, shots):
+    old = replace(
+        shots[0],
+        id="old",
+        bands=np.full((2, 48, 200), 2000, "uint16"),
+        scl=np.full((24, 100), 4, "uint8"),
+    )
+    new = replace(old, id="new", bands=old.bands[..., :197] + 1, scl=old.scl[:, :99])
+    api.items.clear()
+    for shot, baseline in (old, "04.00"), (new, "05.00"):
+        shot.write(server.folder / "account/tiles")
+        stated = {"s2:mgrs_tile": "30UWD", "s2:processing_baseline": baseline}
+        api.items.append(item_of(shot, server.origin, **stated))
+    job = {"stac": api.url, "dates": "2023", "bands": "B04", "size": 2, "scale": "raw"}
+    cut([WEST + 1900], [NORTH - 200], **job)
+    assert opened(server) == {"new"}
+    store = cut([WEST + 1900, WEST + 1990], [NORTH - 200] * 2, **job)
+    assert (store["tensors"][1] == 2000).all()

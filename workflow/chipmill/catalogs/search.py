@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urljoin, urlsplit
@@ -118,7 +118,7 @@ class Search:
         if not found:
             raise InputError(self._nothing(client))
         items = [found[name] for name in sorted(found)]
-        items = items if every else without_reprocessed(items)
+        items = items if every else without_reprocessed(items, where)
         log.info(
             "%s has %s of %s for the samples, less %d that were reprocessed.",
             *(self.root, counted(len(found), "item"), self.collection, len(found) - len(items)),
@@ -289,12 +289,12 @@ def _stated(item: Item, *keys: str) -> str:
     return str(next(filter(None, map(item["properties"].get, keys)), ""))
 
 
-def without_reprocessed(items: list[Item]) -> list[Item]:
+def without_reprocessed(items: list[Item], where: Whereabouts | None = None) -> list[Item]:
     """Keep the newest processing of each tile and datastrip.
 
     A tile of one pass may also come in two datastrips, each with its own part of the ground.
     """
-    by_tile, dropped = defaultdict(list), set()
+    by_tile, dropped, where = defaultdict(list), set(), where and replace(where, reach=0)
     for item in items:
         tile = names.tile_in(_stated(item, "s2:mgrs_tile", "grid:code")) or names.tile_in(
             item["id"]
@@ -305,14 +305,14 @@ def without_reprocessed(items: list[Item]) -> list[Item]:
         same.sort(key=lambda each: [*(_stated(each[1], *keys) for keys in _NEWNESS), each[1]["id"]])
         for place, (moment, old) in enumerate(same):
             if any(
-                abs(at - moment) <= SAME_PASS and _same_strip(old, new)
+                abs(at - moment) <= SAME_PASS and _same_strip(old, new, where)
                 for at, new in same[place + 1 :]
             ):
                 dropped.add(old["id"])
     return [item for item in items if item["id"] not in dropped]
 
 
-def _same_strip(one: Item, other: Item) -> bool:
+def _same_strip(one: Item, other: Item, where: Whereabouts | None) -> bool:
     strips = (_stated(each, "s2:datastrip_id", "eopf:datastrip_id") for each in (one, other))
     first, second = (found and iso_time(found[1]) for found in map(_STRIP_START.search, strips))
     if first and second and abs((first - second).total_seconds()) > _SAME_STRIP_SECONDS:
@@ -320,5 +320,8 @@ def _same_strip(one: Item, other: Item) -> bool:
     old, new = ground_of(one), ground_of(other)
     if old is None or new is None:
         return bool(first and second)
-    # Ground that only the older has would be lost with it.
-    return bool((old - new).area <= 0.02 * old.area)
+    # Ground that only the older has would be lost with it. Outlines always differ by a little.
+    lost = old - new
+    return bool(lost.area <= 0.02 * old.area) and not (
+        where and lost.area and where.matter(lost, taken(one))
+    )
