@@ -469,3 +469,18 @@ def test_an_older_processing_stays_for_a_sample_on_a_sliver_of_its_own(cut, serv
     assert opened(server) == {"new"}
     store = cut([WEST + 1900, WEST + 1990], [NORTH - 200] * 2, **job)
     assert (store["tensors"][1] == 2000).all()
+
+
+@pytest.mark.parametrize(
+    ("answer", "fault"),
+    [
+        ((400, {"description": "No MultiPolygon for s3cr3t/1."}), "400: No MultiPolygon for"),
+        ((422, {"detail": [{"msg": "limit is over 50"}]}), "422: .*limit is over 50"),
+        ((400, b"<html>s3cr3t"), "400: it gives no reason"),
+    ],
+)
+def test_a_refused_search_gives_the_servers_reason(cut, api, answer, fault):
+    api.faults = {0: [answer]}
+    with pytest.raises(chipmill.WorkError, match=fault) as caught:
+        cut(X, Y, stac=f"{api.url}?key=s3cr3t/1", **JOB)
+    assert "s3cr3t" not in str(caught.value)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urljoin, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urljoin, urlsplit
 
 from pystac import Link
 from pystac_client import ItemSearch
@@ -28,7 +28,8 @@ from chipmill.errors import InputError, ReadError
 from chipmill.model.scene import File
 from chipmill.model.steps import SAME_PASS
 from chipmill.progress import counted, phase
-from chipmill.rasters.network import SCHEMES, request
+from chipmill.rasters import redact
+from chipmill.rasters.network import EXPLAINED, SCHEMES, request
 
 log = logging.getLogger(__name__)
 
@@ -203,9 +204,29 @@ class _Client(StacApiIO):
             headers["Content-Type"], body = "application/json", json.dumps(parameters).encode()
         elif parameters:
             href += "?&"["?" in href] + urlencode(parameters)
-        if (reply := request(File(location=href), headers, MAX_BYTES, body=body).body) is None:
-            raise ReadError(f"{File(location=href)}: a reply is over {MAX_BYTES // 2**20} MiB.")
-        return reply.decode(errors="replace")
+        reply = request(
+            file := File(location=href), headers, MAX_BYTES, absent=EXPLAINED, body=body
+        )
+        if reply.body is None:
+            raise ReadError(f"{file}: a reply is over {MAX_BYTES // 2**20} MiB.")
+        text = reply.body.decode(errors="replace")
+        if reply.status in EXPLAINED:
+            raise ReadError(
+                f"{file}: the server refuses the search with HTTP {reply.status}: "
+                f"{self._reason(text)}. Check --stac and --collection."
+            )
+        return text
+
+    def _reason(self, text: str) -> str:
+        """Return the words of a refusal, which may quote the user's key."""
+        reason, own = "", urlsplit(self._root.location)
+        with suppress(ValueError, AttributeError, RecursionError):
+            reason = _first(json.loads(text), "description", "detail", "message")
+        keys = [pair.partition("=")[2] for pair in own.query.split("&")]
+        for secret in filter(None, (own.password or own.username, *keys)):
+            reason = reason.replace(secret, "...").replace(unquote(secret), "...")
+        words = redact.scrub(reason, str(self._root)).split()
+        return " ".join(words)[:300].rstrip(".") or "it gives no reason"
 
     def document(self, source: Any, **options: Any) -> dict[str, Any]:
         try:
@@ -286,7 +307,11 @@ def taken(item: Item) -> datetime | None:
 
 
 def _stated(item: Item, *keys: str) -> str:
-    return str(next(filter(None, map(item["properties"].get, keys)), ""))
+    return _first(item["properties"], *keys)
+
+
+def _first(fields: dict[str, Any], *keys: str) -> str:
+    return str(next(filter(None, map(fields.get, keys)), ""))
 
 
 def without_reprocessed(items: list[Item], where: Whereabouts | None = None) -> list[Item]:

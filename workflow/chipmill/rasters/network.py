@@ -21,6 +21,7 @@ from chipmill.rasters import redact, s3
 SCHEMES = ("http://", "https://", "s3://")
 CONNECTIONS, MOST_CONNECTIONS = 64, 256
 LONGEST_PAUSE = 300  # seconds that a server's Retry-After may ask for
+EXPLAINED = (400, 422)  # refusals whose body is read
 
 _PASSING = (408, 429, 500, 502, 503, 504)
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -231,7 +232,7 @@ def _request(url: str, headers: dict[str, str], limit: int, body: bytes | None) 
     )
     pieces, count = [], 0
     try:
-        while response.status in (200, 206) and count <= limit:
+        while response.status in (200, 206, *EXPLAINED) and count <= limit:
             if not (piece := response.read1(2**20)):
                 break
             pieces.append(piece)
