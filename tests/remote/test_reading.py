@@ -13,7 +13,7 @@ from rasterio import Affine
 import chipmill
 from chipmill.errors import ReadError
 from chipmill.model.scene import File
-from chipmill.rasters import files, gdal
+from chipmill.rasters import files, gdal, network
 from support.imagery import item, write_json
 from support.tiles import random_tile
 from support.warping import write
@@ -182,3 +182,13 @@ def test_a_signature_does_not_follow_a_redirect_to_another_host(server, bucket):
     server.intercept = redirect
     files.stamp(File(location=bucket))
     assert seen == [True, False]
+
+
+def test_a_long_pause_is_announced(server, monkeypatch, caplog):
+    monkeypatch.setattr(network, "_NOTICED_PAUSE", 0.5)
+    band(server, "a.tif")
+    server.intercept = lambda handler, _: (
+        len(server.requests) == 1 and handler.answer(429, b"", {"Retry-After": "1"})
+    )
+    files.stamp(File(location=server.url("a.tif")))
+    assert caplog.text.count("asks for a pause of 1 s (HTTP 429)") == 1

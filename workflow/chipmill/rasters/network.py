@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import threading
@@ -18,6 +19,8 @@ from chipmill.errors import InputError, ReadError
 from chipmill.model.scene import File
 from chipmill.rasters import redact, s3
 
+log = logging.getLogger(__name__)
+
 SCHEMES = ("http://", "https://", "s3://")
 CONNECTIONS, MOST_CONNECTIONS = 64, 256
 LONGEST_PAUSE = 300  # seconds that a server's Retry-After may ask for
@@ -27,6 +30,7 @@ _PASSING = (408, 429, 500, 502, 503, 504)
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 5
 _FIRST_WAIT = 0.25
+_NOTICED_PAUSE = 10  # seconds
 # Each costs a whole time-out, so stalls get fewer tries than quick failures.
 _MOST_STALLS = 2
 _STALLED = "the server stalled"
@@ -101,7 +105,11 @@ def _pause(file: File, reply: Reply) -> float:
     with suppress(InvalidHeader, KeyError):
         seconds = Retry().parse_retry_after(reply.headers["Retry-After"])
     if seconds <= LONGEST_PAUSE:
-        _pauses[host] = max(_pauses.get(host, 0), time.monotonic() + seconds)
+        with _making:
+            before, now = _pauses.get(host, 0), time.monotonic()
+            _pauses[host] = max(before, now + seconds)
+        if now + seconds - max(before, now) >= _NOTICED_PAUSE:
+            log.warning("%s asks for a pause of %.0f s (HTTP %d).", host, seconds, reply.status)
     return seconds
 
 
