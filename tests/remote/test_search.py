@@ -299,6 +299,7 @@ def test_providers_know_their_address_offset_and_limit(shared_data, monkeypatch)
         ("--stac {api} --dates 2019", 2, "has no item"),
         ("--stac {api} --dates 2023 --collection s2", 2, "no collection s2.*sentinel-2-l2a"),
         ("--stac {api}x?key=s3cr3t --dates 2023", 1, "404"),
+        ("--stac http:// --dates 2023", 1, "only http://"),
         ("--scenes . --collection s2", 2, "give --stac"),
     ],
 )
@@ -484,3 +485,9 @@ def test_a_refused_search_gives_the_servers_reason(cut, api, answer, fault):
     with pytest.raises(chipmill.WorkError, match=fault) as caught:
         cut(X, Y, stac=f"{api.url}?key=s3cr3t/1", **JOB)
     assert "s3cr3t" not in str(caught.value)
+
+
+def test_a_page_may_have_a_byte_order_mark_and_a_nan(cut, api, shots):
+    api.items[0]["properties"]["view:azimuth"] = float("nan")
+    api.faults = {0: [(200, json.dumps({"features": api.items}).encode("utf-8-sig"))]}
+    assert_right(cut(X, Y, stac=api.url, **JOB), shots)

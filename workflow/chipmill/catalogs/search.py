@@ -209,7 +209,7 @@ class _Client(StacApiIO):
         )
         if reply.body is None:
             raise ReadError(f"{file}: a reply is over {MAX_BYTES // 2**20} MiB.")
-        text = reply.body.decode(errors="replace")
+        text = reply.body.decode("utf-8-sig", "replace")
         if reply.status in EXPLAINED:
             raise ReadError(
                 f"{file}: the server refuses the search with HTTP {reply.status}: "
@@ -230,7 +230,9 @@ class _Client(StacApiIO):
 
     def document(self, source: Any, **options: Any) -> dict[str, Any]:
         try:
-            if isinstance(found := self.read_json(source, **options), dict):
+            # pystac-client would open what is no URL as a local file.
+            read = self.read_text if isinstance(source, Link) else self.request
+            if isinstance(found := json.loads(read(source, **options)), dict):
                 return found
         except (ValueError, RecursionError):
             pass
