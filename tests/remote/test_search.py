@@ -491,3 +491,12 @@ def test_a_page_may_have_a_byte_order_mark_and_a_nan(cut, api, shots):
     api.items[0]["properties"]["view:azimuth"] = float("nan")
     api.faults = {0: [(200, json.dumps({"features": api.items}).encode("utf-8-sig"))]}
     assert_right(cut(X, Y, stac=api.url, **JOB), shots)
+
+
+def test_a_date_may_be_in_lower_case_and_an_unreadable_one_is_warned_of(cut, api, shots, caplog):
+    api.filters = False
+    for item in api.items:
+        item["properties"]["datetime"] = item["properties"]["datetime"].lower()
+    api.items[0]["properties"]["datetime"] = "18/06/2023"
+    assert_right(cut(X, Y, stac=api.url, **JOB), shots[1:])
+    assert f"1 item whose date cannot be read, such as {shots[0].id}" in caplog.text

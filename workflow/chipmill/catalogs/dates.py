@@ -58,7 +58,7 @@ def time_in_tags(tags: Mapping[str, str]) -> datetime | None:
 
 def iso_time(text: str) -> datetime | None:
     try:
-        return utc(datetime.fromisoformat(text.strip()))
+        return utc(datetime.fromisoformat(text.strip().upper()))
     except (ValueError, OverflowError):
         return None
 

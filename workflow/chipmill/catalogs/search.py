@@ -83,7 +83,7 @@ class Search:
 
     def run(self, where: Whereabouts, *, every: bool = False) -> list[Item]:
         """Return the items that a sample may use, by id: the newest processing, or `every` one."""
-        client, found = _Client(self.root), dict[str, Item]()
+        client, found, undated = _Client(self.root), dict[str, Item](), set[str]()
         url, method, filters = self._endpoint(client)
         clouds = (
             {"eo:cloud_cover": {"lte": self.max_cloud}}
@@ -101,7 +101,9 @@ class Search:
                 **query,
             )
             for item in client.items(url, method, search.get_parameters()):
-                if item["id"] not in found and self._fits(item, where):
+                if where.steps.bounded and not taken(item):
+                    undated.add(item["id"])
+                elif item["id"] not in found and self._fits(item, where):
                     found[item["id"]] = _with_whole_links(item)
                 if len(found) > MAX_DOCUMENTS:
                     raise InputError(
@@ -116,6 +118,11 @@ class Search:
                     advance(1)
         finally:
             pool.shutdown(cancel_futures=True)
+        if undated:
+            log.warning(
+                "%s: passed over %s whose date cannot be read, such as %s.",
+                *(self.root, counted(len(undated), "item"), min(undated)),
+            )
         if not found:
             raise InputError(self._nothing(client))
         items = [found[name] for name in sorted(found)]
