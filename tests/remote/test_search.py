@@ -500,3 +500,14 @@ def test_a_date_may_be_in_lower_case_and_an_unreadable_one_is_warned_of(cut, api
     api.items[0]["properties"]["datetime"] = "18/06/2023"
     assert_right(cut(X, Y, stac=api.url, **JOB), shots[1:])
     assert f"1 item whose date cannot be read, such as {shots[0].id}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("edge", "lon", "matters"), [(100, 0, True), (179.5, 0, False), (179.5, -179.9, True)]
+)
+def test_a_wide_strip_is_not_taken_to_cross_the_antimeridian(edge, lon, matters):
+    item = {"geometry": shapely.geometry.mapping(shapely.box(-edge, 10, edge, 11))}
+    where = Whereabouts(
+        lon=np.array([lon], float), lat=np.array([10.5]), days=None, steps=Steps(), reach=100
+    )
+    assert where.matter(queries.ground_of(item), None) == matters

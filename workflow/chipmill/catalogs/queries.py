@@ -21,6 +21,7 @@ from chipmill.model.steps import Steps
 MAX_QUERIES = 64
 _FINEST_CELL = 0.25  # degrees
 _SHORTEST_SPELL = 30  # days
+_WIDEST_SCENE = 30  # degrees
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +137,10 @@ def ground_of(item: dict[str, Any]) -> Any:
     with suppress(ShapelyError, TypeError, ValueError, LookupError, AttributeError):
         shape = shapely.geometry.shape(item["geometry"])
         if shape.bounds[2] - shape.bounds[0] > 180 > (shape.bounds[3] - shape.bounds[1]) * 10:
-            shape = shapely.transform(shape, lambda xy: xy + (xy[:, :1] < 0) * (360, 0))
+            across = shapely.transform(shape, lambda xy: xy + (xy[:, :1] < 0) * (360, 0))
+            # Either way round it is too wide for one scene, so either may be meant.
+            either = across.bounds[2] - across.bounds[0] > _WIDEST_SCENE
+            shape = shapely.union_all(shapely.make_valid([shape, across])) if either else across
         if (shape := shapely.make_valid(shape)).area > 0:
             return shape
     return boxed(item.get("bbox"))
