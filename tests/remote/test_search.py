@@ -511,3 +511,10 @@ def test_a_wide_strip_is_not_taken_to_cross_the_antimeridian(edge, lon, matters)
         lon=np.array([lon], float), lat=np.array([10.5]), days=None, steps=Steps(), reach=100
     )
     assert where.matter(queries.ground_of(item), None) == matters
+
+
+def test_a_signing_function_that_returns_only_its_token_is_told_so():
+    from chipmill.rasters.signing import OwnSigner
+
+    with pytest.raises(chipmill.ChipmillError, match=r"returned str, and not a whole link\.$"):
+        OwnSigner(lambda _: "sig=s3cr3t")("http://127.0.0.1/a.tif", None)

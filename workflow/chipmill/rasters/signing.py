@@ -17,7 +17,7 @@ from urllib.parse import parse_qs, urlsplit
 from chipmill.errors import ReadError
 from chipmill.model.scene import File
 from chipmill.rasters import redact
-from chipmill.rasters.network import request
+from chipmill.rasters.network import SCHEMES, request
 
 _SPARE_SECONDS = 60
 # How long a signature that states no end is used for.
@@ -74,9 +74,9 @@ class OwnSigner:
             except Exception as error:
                 fault = f"raised {type(error).__name__}: {redact.scrub(str(error), url)}"
             else:
-                if isinstance(signed, str):
+                if isinstance(signed, str) and signed.startswith(SCHEMES):
                     return signed, _end_of(signed)
-                fault = f"returned {type(signed).__name__}, and not a link"
+                fault = f"returned {type(signed).__name__}, and not a whole link"
             raise ReadError(f"{File(location=url)}: the signing function {fault}.")
 
         return _current((self.name, url), refused, make)
