@@ -9,6 +9,10 @@ from pathlib import Path
 from typing import Any
 
 _MOST_SHOWN = 20
+_SHORTAGES = (
+    *("Cannot allocate memory", "can't start new thread", "Failed to launch worker thread"),
+    *("failed to map segment", "bad_alloc", "MemoryError"),
+)
 
 
 class ChipmillError(Exception):
@@ -68,3 +72,20 @@ def path_of(value: Any, name: str) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise wrong_kind(name, "a path", value)
     return Path(value).expanduser()
+
+
+def is_shortage(error: BaseException | None) -> bool:
+    """Tell whether an error, or its cause, is one of the ways in which memory runs out."""
+    while error is not None:
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in _SHORTAGES):
+            return True
+        error = error.__cause__
+    return False
+
+
+def shortage(detail: object = "") -> WorkError:
+    return WorkError(
+        f"There is not enough memory{f' ({detail})' * bool(str(detail))}. Allow 1 GB for the run "
+        "and 1 GB for each worker; see `ulimit -a` and the batch job's limit, or lower "
+        "--workers. Finished work is kept."
+    )

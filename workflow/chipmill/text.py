@@ -1,6 +1,11 @@
-"""Users' text, in whichever encoding their program saved it."""
+"""Users' text and file names, in whichever encoding their program saved them."""
 
 from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 # Among all code pages, statistics take a few Western accents for something rarer.
 _USUAL = [
@@ -22,3 +27,21 @@ def encoding_of(data: bytes) -> str:
 
 def decoded(data: bytes) -> str:
     return data.decode(encoding_of(data))
+
+
+def legible(name: str) -> str:
+    """Spell out any bytes of a file's name that are not UTF-8, as in `caf\\xe9`."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+@contextmanager
+def plainly_named(path: Path) -> Iterator[Path]:
+    """GDAL and Arrow take only names in UTF-8. Any other gets a link, as do its sidecars."""
+    if legible(str(path)) == str(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="chipmill-") as folder:
+        for each in path.absolute().parent.iterdir():
+            if each.name.startswith(path.stem):
+                Path(folder, legible(each.name).replace("\\", "")).symlink_to(each)
+        yield Path(folder, legible(path.name).replace("\\", ""))

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from chipmill.catalogs.families import SENTINEL_2, Family
 from chipmill.model.scene import Access, File
+from chipmill.text import legible
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,6 +48,9 @@ class Product:
     manifest: File | None = None
     unreadable: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "id", legible(self.id))
 
     @property
     def remote(self) -> bool:

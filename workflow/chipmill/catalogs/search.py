@@ -166,7 +166,7 @@ class Search:
             offered = [self.collection]
         if self.collection not in offered:
             return (
-                f"{self.root} lists no collection {self.collection}. Give --collection, such as: "
+                f"{self.root} lists no collection {self.collection}. Name one of these: "
                 f"{', '.join(offered[:30])}."
             )
         return (

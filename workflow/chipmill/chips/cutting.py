@@ -33,6 +33,7 @@ from chipmill.progress import counted
 from chipmill.runtime.session import Runtime
 from chipmill.runtime.worker import Task
 from chipmill.store.writing import check_space
+from chipmill.text import legible
 
 log = logging.getLogger(__name__)
 
@@ -192,7 +193,9 @@ class Cutting:
         for job, steps in self._layer_jobs:
             if job.layer.name == layer.name and job.number not in self.errors:
                 capture = job.source if isinstance(job.source, Capture) else None
-                record = SceneRecord(id=capture.id if capture else layer.name, dtype=job.held)
+                record = SceneRecord(
+                    id=legible(capture.id) if capture else layer.name, dtype=job.held
+                )
                 part, acquired = self._parts[job.number], capture.acquired if capture else None
                 origins.append(Origin(part=part, record=record, acquired=acquired))
                 seq.append(job.seq)

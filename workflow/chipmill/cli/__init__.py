@@ -16,7 +16,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from chipmill import console
-from chipmill.errors import ChipmillError
+from chipmill.errors import ChipmillError, is_shortage, shortage
 
 _AREAS = ("demo", "run", "stores", "training", "datasets", "viewing", "doctor")
 
@@ -77,6 +77,8 @@ def run_command(args: Sequence[str]) -> int:
 
 
 def _failed(error: BaseException) -> int:
+    if is_shortage(error) and not str(error).startswith("There is not enough"):
+        error = shortage(error.__cause__ or error)
     if isinstance(error, ChipmillError):
         console.error(str(error))
         return error.exit_code

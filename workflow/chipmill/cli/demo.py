@@ -47,9 +47,9 @@ def demo(
     story = {
         "title": "From a cloudy season to a map",
         "pictures": [(caption, data_uri(each, 1600)) for caption, each in story_pictures(out)],
-        "text": f"season.zarr covers the area with {len(season)} chips. A lookup of colours stands in "
-        f"for your model, and is right on {right:.0%} of the test split's pixels. The rest of this "
-        "page is the report of chips.zarr, which has a chip for each point of a table.",
+        "text": f"season.zarr covers the area with {len(season)} chips. A lookup of colours stands "
+        f"in for your model, and is right on {right:.0%} of the test split's pixels. The rest of "
+        "this page is the report of chips.zarr, which has a chip for each point of a table.",
     }
     about = {"name": "Demo: a synthetic coast", "story": story}
     report = page.write_page(out / "report.html", page.contents(chips, None, None) | about)
@@ -60,13 +60,13 @@ def demo(
 def story_pictures(out: Path) -> list[tuple[str, Array]]:
     """Draw the season's first day, its median, its label, and the map as it was written."""
     import tempfile
-    from dataclasses import replace
 
     import numpy as np
     import rasterio
     from PIL import Image
 
-    from chipmill.demo.folder import SEASON
+    from chipmill.demo.folder import COVER, SEASON
+    from chipmill.demo.season import COLOURS
     from chipmill.store.reading import Store
     from chipmill.views import pictures
     from chipmill.views.preview import write_preview
@@ -76,14 +76,13 @@ def story_pictures(out: Path) -> list[tuple[str, Array]]:
     with tempfile.TemporaryDirectory() as folder:
         first = write_preview(str(min((out / SEASON).glob("*.SAFE"))), Path(folder, "day.png"))
         day = np.array(Image.open(first))
-    with rasterio.open(out / "map.tif") as file:
-        guess = pictures.class_colours(file.read(1))
-    drawn = {
-        "One of ten days": day,
-        "Their median, without cloud": on_the_ground(store, views["rgb"]),
-        "A label on the same pixels": on_the_ground(store, replace(views["cover"], under=None)),
-        "Guesses, stitched into map.tif": guess,
-    }
+    with rasterio.open(out / "map.tif") as guess, rasterio.open(out / COVER) as label:
+        drawn = {
+            "One of ten days": day,
+            "Their median, without cloud": on_the_ground(store, views["rgb"]),
+            "The label": COLOURS[label.read(1)],
+            "Guesses, stitched into map.tif": COLOURS[guess.read(1)],
+        }
     return [(caption, picture) for caption, picture in drawn.items() if picture is not None]
 
 

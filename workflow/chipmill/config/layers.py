@@ -16,7 +16,7 @@ from chipmill.model.layer import Composite, Layer, Resampling
 _WITH_COLUMN = re.compile(r"(?P<source>.{2,}):(?P<column>[^:/\\]+)")
 _WITH_COLLECTION = re.compile(
     r"(?P<source>earth-search|planetary-computer|cdse):(?P<collection>[^/\\]+)"
-    r"|(?P<api>https?://[^?]+)/collections/(?P<named>[^/?]+)(/items)?/?"
+    r"|(?P<api>https?://[^?]+)/collections/(?P<named>[^/?]+)(/items)?/?(?P<query>\?.*)?"
 )
 
 
@@ -95,7 +95,7 @@ def with_collection(entry: dict[str, Any]) -> dict[str, Any]:
     if not found or entry.get("collection") or str(found["named"]).endswith("json"):
         return entry
     return entry | {
-        "source": found["source"] or found["api"],
+        "source": found["source"] or found["api"] + (found["query"] or ""),
         "collection": found["collection"] or found["named"],
     }
 

@@ -13,6 +13,10 @@ from chipmill.store.reading import Store
 from chipmill.store.status import in_split
 
 _BINS = 24
+# Of no class, and then of each `Cover`.
+COLOURS = np.frombuffer(
+    bytes.fromhex("202020 e8c860 9ccb6b 1d6b3c c8453c f3ead0 2f6fb5"), "u1"
+).reshape(-1, 3)
 
 
 def cropped(seen: dict[str, Array]) -> dict[str, Array]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from chipmill.rasters import remote, tiff
 from chipmill.rasters.files import damaged, local_size
 from chipmill.rasters.jp2 import header as jp2
 from chipmill.rasters.ranges import Damaged, Unsupported, read_runs
+from chipmill.text import plainly_named
 
 # Other drivers, such as VRT, can point at any file or host whatever the file's suffix says. Only a
 # local file that the user gives as a layer is `any_kind`.
@@ -79,7 +80,7 @@ def open_raster(file: File, runs: Runs | None = None) -> Iterator[Any]:
     A failure of GDAL or of the file inside the block becomes a `ReadError`. Other exceptions,
     such as a full disk under the caller's own output, pass through.
     """
-    place = local_copy(file, runs) if file.remote else nullcontext(_local_path(file))
+    place = local_copy(file, runs) if file.remote else _local_path(file)
     with place as path, open_path(file, path) as dataset:
         yield dataset
 
@@ -136,14 +137,16 @@ def open_path(file: File, path: str) -> Iterator[Any]:
         raise damaged(file, cause) from error
 
 
-def _local_path(file: File) -> str:
+@contextmanager
+def _local_path(file: File) -> Iterator[str]:
     if local_size(file) == 0:
         raise damaged(file, "it is empty")
-    if file.member is None:
-        return file.location
-    if "{" in file.location or "}" in file.location:
-        return f"/vsizip/{file.location}/{file.member}"
-    return f"/vsizip/{{{file.location}}}/{file.member}"
+    with plainly_named(Path(file.location)) as path:
+        if file.member is None:
+            yield str(path)
+        else:
+            archive = path if {*"{}"} & {*str(path)} else f"{{{path}}}"
+            yield f"/vsizip/{archive}/{file.member}"
 
 
 def _first_cause(error: BaseException) -> str:

@@ -50,6 +50,7 @@ class Crew:
 
     def look(self) -> None:
         """Drop the workers that have gone, and check those that have come."""
+        limits.require_room()
         if self.client.status != "running":
             raise scheduler_lost(OSError("the connection closed"))
         workers = self.client.scheduler_info(n_workers=-1)["workers"]

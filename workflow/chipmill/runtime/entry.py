@@ -21,6 +21,7 @@ from distributed.metrics import context_meter
 from chipmill.errors import ChipmillError, WorkError
 from chipmill.runtime import checks, limits
 from chipmill.runtime.worker import Host, hosted_by
+from chipmill.text import legible
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -119,5 +120,5 @@ class _Forwarder(logging.Handler):
         self._worker, self._topic = worker, terms.topic
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = record.name, record.levelno, record.getMessage()
+        line = record.name, record.levelno, legible(record.getMessage())
         self._worker.log_event(self._topic, {"line": line})

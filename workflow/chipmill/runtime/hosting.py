@@ -16,6 +16,8 @@ import dask.config
 from distributed import Client
 
 from chipmill.errors import InputError
+from chipmill.progress import byte_size
+from chipmill.runtime import limits
 from chipmill.runtime.settings import ClusterSettings
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,11 @@ def host(
 
     Only with `cards` does Dask watch this machine's GPUs, and show them in its dashboard.
     """
+    limits.require_room()
+    if (allowed := limits.memory()) < 10**9:
+        log.warning(
+            "Only %s of memory is allowed, so the run may crawl or be killed.", byte_size(allowed)
+        )
     if not cards:
         stack.enter_context(dask.config.set({"distributed.diagnostics.nvml": False}))
     stack.enter_context(quiet_dask())

@@ -7,10 +7,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from chipmill.errors import shortage
+from chipmill.progress import byte_size
+
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CORES_PER_THREADED_WORKER = 8
 _BYTES_PER_WORKER = 10**9
+_SPARE_BYTES = 2**25  # for a few threads' stacks
 
 
 def affinity() -> frozenset[int]:
@@ -57,6 +61,18 @@ def memory() -> int:
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             found += _numbers(folder / name)
     return min(size for size in found if size > 0)
+
+
+def require_room() -> None:
+    """Dask only logs a thread that it cannot start, and then waits for ever. So stop first."""
+    import psutil
+
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return
+    used = (process := psutil.Process()).memory_info()
+    for kind, size in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+        if 0 < (limit := process.rlimit(kind)[0]) < size + _SPARE_BYTES:
+            raise shortage(f"the limit is {byte_size(limit)}")
 
 
 def worker_count(cores: int, memory: int, *, threaded: bool) -> int:

@@ -63,7 +63,8 @@ class WorkerProcess:
         if code is None:
             return None
         if code < 0:
-            return f"signal {-code}, {signal.strsignal(-code)}"
+            hint = ", as when memory runs out" * (code == -9)
+            return f"signal {-code}, {signal.strsignal(-code)}{hint}"
         last_line = self._text().strip().rpartition("\n")[2]
         return f"exit code {code}" + (
             f": {last_line}" if code and " - INFO" not in last_line else ""

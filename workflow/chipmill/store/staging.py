@@ -59,7 +59,7 @@ class Staging:
 
     def _is_written(self, shard: int, sources: str | None) -> bool:
         try:
-            with pa.OSFile(str(self._receipt(shard))) as file:
+            with pa.OSFile(bytes(self._receipt(shard))) as file:
                 facts = pa.ipc.open_file(file).schema.metadata
             return (sources is None or facts.get(b"sources") == sources.encode()) and all(
                 (self.store / name).stat().st_size == written["size"]
@@ -80,7 +80,7 @@ class Staging:
 
     def _receipts(self) -> Iterator[pa.Table]:
         for shard in range(self.schema.shards):
-            with pa.OSFile(str(self._receipt(shard))) as file:
+            with pa.OSFile(bytes(self._receipt(shard))) as file:
                 yield pa.ipc.open_file(file).read_all()
 
     def notes(self) -> pa.Table:

@@ -22,6 +22,7 @@ from chipmill.model.arrays import Array
 from chipmill.progress import byte_size
 from chipmill.store import locks
 from chipmill.store.layout import Layout
+from chipmill.text import legible, plainly_named
 
 _PIECE_BYTES = 2**23
 
@@ -52,7 +53,7 @@ def replacing(target: Path, scratch: Path | None = None) -> Iterator[Path]:
 
     `scratch` is the folder for it meanwhile, on the same file system.
     """
-    temporary = unique(scratch or target.parent, f"{target.name[:100]}.")
+    temporary = unique(scratch or target.parent, f"{legible(target.name)[:100]}.")
     try:
         yield temporary
         sync(temporary)
@@ -72,8 +73,8 @@ def drafting(target: Path) -> Iterator[Path]:
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
     (folder := unique(target.parent, stem)).mkdir()
     try:
-        with locks.holding(folder):
-            yield folder
+        with locks.holding(folder), plainly_named(folder) as plain:
+            yield plain
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

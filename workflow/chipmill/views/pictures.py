@@ -120,7 +120,7 @@ def paint(store: Store, view: View, rows: Ints, steps: Ints | None = None) -> li
     if view.style == "reflectance":
         colours = [_natural(store, view, pixels) for pixels, _ in read]
     elif view.style == "mask":
-        colours = [class_colours(pixels[..., 0]) for pixels, _ in read]
+        colours = [_classes(pixels[..., 0]) for pixels, _ in read]
     else:
         colours = _levels(store, view, rows, read)
     return [
@@ -249,7 +249,7 @@ def _natural(store: Store, view: View, pixels: Floats) -> Array:
     return np.dstack([tone(pixels[..., n] / STANDARD_SCALE, b) for n, b in enumerate(bands)])
 
 
-def class_colours(labels: Floats) -> Array:
+def _classes(labels: Floats) -> Array:
     palette = np.array([list(bytes.fromhex(c[1:])) for c in _CLASS_COLOURS], np.uint8)
     codes = np.nan_to_num(labels).astype(np.int64)
     return np.where((codes == 0)[..., None], _BACKGROUND, palette[codes % len(palette)])

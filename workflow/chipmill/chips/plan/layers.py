@@ -29,6 +29,7 @@ from chipmill.model.samples import Samples
 from chipmill.model.scene import Raster
 from chipmill.model.sources import Capture, Features
 from chipmill.store.layout import name_fault
+from chipmill.text import legible
 
 # A job has at most so many rows and bytes. Neither depends on the cluster, so that any resumes.
 _JOB_ROWS, _JOB_BYTES = 2**14, 2**26
@@ -272,7 +273,12 @@ def _of_captures(
         job_of[points] = -1
         for places, own in zip(groups, files, strict=True):
             lattices = tuple(capture.lattices[which].only(some) for which, some in own.items())
-            yield capture.id, points[places], steps[places], replace(capture, lattices=lattices)
+            yield (
+                legible(capture.id),
+                points[places],
+                steps[places],
+                replace(capture, lattices=lattices),
+            )
 
 
 def _of_shapes(

@@ -140,8 +140,11 @@ def describe_transformation(source: str, target: str, x: Floats, y: Floats) -> d
         except ProjError:
             operation = convert  # there is only one
         used[operation.description] = operation.accuracy
-    # PROJ gives -1 where it knows no relation between the datums.
+    # PROJ gives -1 where it knows no relation between the datums, and since pyproj 3.8 also for a
+    # plain projection within one.
     accuracy = None if min(used.values()) < 0 else max(used.values())
+    if accuracy is None and CRS(source).datum == CRS(target).datum:
+        accuracy = 0.0
     return {
         "to": target,
         "operations": sorted(used),

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from chipmill.errors import InputError
+from chipmill.errors import InputError, is_shortage
 from chipmill.model.schema import MAX_ROWS
 from chipmill.samples.tables.columnar import from_frame, read_parquet
 from chipmill.samples.tables.geojson import read_json
@@ -25,7 +25,7 @@ from chipmill.samples.tables.text import read_text
 from chipmill.samples.tables.unpack import DAMAGE, first_bytes, unpack
 from chipmill.samples.tables.vector import read_vector
 from chipmill.samples.tables.workbook import read_workbook
-from chipmill.text import encoding_of
+from chipmill.text import encoding_of, plainly_named
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +68,7 @@ def _read_path(
             return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="chipmill-")))
 
         try:
+            path = stack.enter_context(plainly_named(path))
             if path.is_dir():
                 return _drop_empty_rows(read_parquet(path, source), typed=True)
             path = unpack(path, source, scratch)
@@ -82,6 +83,8 @@ def _read_path(
                 return _drop_empty_rows(read_parquet(path, source), typed=True)
             return _read_characters(path, source, scratch, gpu, test)
         except (OSError, UnicodeError, pa.ArrowException, *DAMAGE) as error:
+            if is_shortage(error):
+                raise MemoryError(str(error)) from error
             raise InputError(_explain(error, source)) from error
 
 
