@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from support.stores import write_store
 
 pytestmark = pytest.mark.heavy
 
+SOURCE = Path(chipmill.__file__).parents[1]
 FIT = """
 import json, sys, torch, chipmill.lightning, lightning.pytorch as pl
 from chipmill import transforms as T
@@ -79,7 +81,7 @@ def fit(store, ranks=1, **options):
     started = [
         subprocess.Popen(
             [sys.executable, script, store.path, json.dumps(options)],
-            env=environment() | meeting | {"LOCAL_RANK": str(rank)},
+            env=environment(SOURCE) | meeting | {"LOCAL_RANK": str(rank)},
             stdout=subprocess.PIPE,
             cwd=store.path.parent,
         )
@@ -114,14 +116,15 @@ def test_only_training_is_augmented_and_keys_are_as_trainers_expect(store):
 
     from chipmill.lightning import DataModule
 
-    keys, steps = {"image": "image", "cover": "mask", "kind": "label"}, [T.Flip(1, 0), T.Crop(4)]
-    data = DataModule(store, 64, keys=keys, transforms=steps, balance="kind")
+    keys = {"image": "image", "cover": "mask", "kind": "label"}
+    mirror = T.Flip(horizontal=1, vertical=0)
+    data = DataModule(store, 64, keys=keys, transforms=[mirror, T.Crop(4)], balance="kind")
     (batch,), rows = data.val_dataloader(), store["split"][:] == 1
     assert list(batch) == ["image", "mask", "label"] and data.classes == {"label": ["a", "b"]}
     assert (batch["mask"].dtype, batch["label"].dtype) == (torch.int64, torch.int64)
     np.testing.assert_array_equal(batch["mask"], store["cover"][rows][:, 1:5, 1:5, 0])
     np.testing.assert_array_equal(batch["image"].movedim(1, 3), store["image"][rows][:, 1:5, 1:5])
-    (batch,) = DataModule(store, 64, transforms=T.Flip(1, 0)).train_dataloader()
+    (batch,) = DataModule(store, 64, transforms=mirror).train_dataloader()
     np.testing.assert_array_equal(
         batch["cover"], store["cover"][batch["seq"].numpy()][:, :, ::-1, 0]
     )

@@ -14,6 +14,8 @@ from chipmill.training.feed import Feed, each_array
 class TorchBatches:
     """Iterate it once for each epoch. The epoch and the position stay with the loader."""
 
+    batch_sampler = None  # Lightning asks for it wherever it finds a `sampler`
+
     def __init__(self, loader: Feed, device: Any, pin_memory: bool) -> None:
         torch = require("torch", "torch")
         self.loader, self._pin = loader, pin_memory
