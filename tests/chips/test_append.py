@@ -287,3 +287,11 @@ def test_a_store_of_the_first_release_takes_a_layer(cut, tmp_path, dem):
     np.testing.assert_array_equal(store["tensors"][:], pixels)
     assert (store["split"][:] == codes).all() and np.isfinite(store["dem"][3]).all()
     assert store["center_lon"][3] == pytest.approx(-3, abs=0.01)
+
+
+def test_codes_keep_their_ids_when_text_joins_them(cut, table):
+    table["code"] = ["10", "2", "NA"] * 20 + ["other", "10"] * 20
+    for rows, classes in (60, ["2", "10"]), (100, ["2", "10", "NA", "other"]):
+        loader = chipmill.Loader(cut(table[:rows], append=True), labels="code", categorical="code")
+        assert loader.classes["code"] == classes
+        assert next(iter(loader))["code"][:2].tolist() == [1, 0]

@@ -98,7 +98,7 @@ def _ids(column: pa.Array, ends: list[int]) -> Label:
     if floats := pa.types.is_floating(column.type):
         column = column.cast(pa.float64())
         column = pc.if_else(pc.is_finite(column), column, None)
-    found = [pc.unique(column[a:b]).drop_null().sort() for a, b in pairwise([0, *ends])]
+    found = [_in_order(pc.unique(column[:end]).drop_null()) for end in ends]
     classes = pc.unique(pa.concat_arrays(found))
     return Label(
         pc.index_in(column, classes).fill_null(-1).to_numpy().astype(np.int64),
@@ -106,6 +106,14 @@ def _ids(column: pa.Array, ends: list[int]) -> Label:
         numeric=floats or pa.types.is_integer(column.type),
         measured=floats and bool((classes.to_numpy() % 1).any()),
     )
+
+
+def _in_order(values: pa.Array) -> pa.Array:
+    """Text is sorted as numbers if, until some append, it was nothing else."""
+    import pyarrow.compute as pc
+
+    keys: Any = typed(values, exact=True)
+    return values.take(pc.sort_indices(keys)[: len(keys) - keys.null_count])
 
 
 class MaskIds:
