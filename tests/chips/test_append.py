@@ -295,3 +295,18 @@ def test_codes_keep_their_ids_when_text_joins_them(cut, table):
         loader = chipmill.Loader(cut(table[:rows], append=True), labels="code", categorical="code")
         assert loader.classes["code"] == classes
         assert next(iter(loader))["code"][:2].tolist() == [1, 0]
+
+
+def test_a_spreadsheet_may_respell_numbers_but_not_codes(cut, table, tmp_path):
+    table = table.round().assign(size=[2.0, 2.5] * 50, code="007")
+    table[:60].to_csv(path := tmp_path / "p.csv", index=False)
+    cut(path)
+    for changed, message in [
+        (table.assign(code=7), "code of SEQ 0 was '007' and is now '7'"),
+        (table.replace(2.5, 3), "size of SEQ 1 was '2.5' and is now '3'"),
+    ]:
+        changed.to_csv(path, index=False, float_format="%.10g")
+        with pytest.raises(InputError, match=message):
+            cut(path, append=True)
+    table.to_csv(path, index=False, float_format="%.10g")
+    assert_same(cut(path, append=True), cut(path, "fresh.zarr"))

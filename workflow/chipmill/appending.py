@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from chipmill.chips import run
-from chipmill.chips.earlier import changed_columns, plan_stamps, scene_stamps
+from chipmill.chips.earlier import changed_columns, first_change, plan_stamps, scene_stamps
 from chipmill.chips.joining import Pieces, join
 from chipmill.chips.journal import Journal
 from chipmill.chips.merge.columns import user_table
@@ -118,10 +118,8 @@ def _check_old_rows(old: Store, samples: Samples, is_new: Any, is_area: bool) ->
     if gone := [name for name in before.column_names if name not in now.column_names]:
         raise InputError(f"{lead}it lacks the column {gone[0]}.")
     if changed := changed_columns(before, now.select(before.column_names)):
-        pairs = zip(*(table[changed[0]].to_pylist() for table in (before, now)), strict=True)
-        seq, (was, cell) = next(
-            (n, pair) for n, pair in enumerate(pairs) if str(pair[0]) != str(pair[1])
-        )
+        seq = first_change(before[changed[0]], now[changed[0]])
+        was, cell = (table[changed[0]][seq].as_py() for table in (before, now))
         raise InputError(f"{lead}{changed[0]} of SEQ {seq} was {was!r} and is now {cell!r}.")
     now_stamps = run.sample_stamps(kept)
     if other := [key for key in stamps | now_stamps if stamps.get(key) != now_stamps.get(key)]:

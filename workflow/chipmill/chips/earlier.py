@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +20,7 @@ from chipmill.model.records import SceneRecord, scene_records
 from chipmill.model.scene import Scene
 from chipmill.model.schema import Status
 from chipmill.store.reading import Store
+from chipmill.store.rows import typed
 from chipmill.store.verify import damaged_files
 
 log = logging.getLogger(__name__)
@@ -137,16 +137,25 @@ class Earlier:
 def changed_columns(before: pa.Table, after: pa.Table) -> list[str]:
     names = dict.fromkeys(before.column_names + after.column_names)
     shared = set(before.column_names) & set(after.column_names)
-    return [name for name in names if name not in shared or not _same(before[name], after[name])]
+    return [
+        name
+        for name in names
+        if name not in shared or first_change(before[name], after[name]) is not None
+    ]
 
 
-def _same(before: pa.ChunkedArray, after: pa.ChunkedArray) -> bool:
-    with suppress(pa.ArrowException):
-        if pa.types.is_integer(before.type) and pa.types.is_floating(after.type):
-            after = after.cast(before.type)  # a later row's gap or fraction made floats of all
-    # Arrow holds NaN unequal to itself, and Parquet widens a few types, so text has the last word.
-    return before.equals(after) or all(
-        str(a) == str(b)
-        for start in range(0, len(before), 2**16)
-        for a, b in zip(*(c.slice(start, 2**16).to_pylist() for c in (before, after)), strict=True)
-    )
+def first_change(before: pa.ChunkedArray, after: pa.ChunkedArray) -> int | None:
+    """In a column of numbers, their spelling is free: a spreadsheet saves 2.0 as 2."""
+    if before.equals(after):
+        return None
+    both = before.combine_chunks(), after.combine_chunks()
+    numbers = [typed(column, exact=True) for column in both]
+    if any(each is None or pa.types.is_large_string(each.type) for each in numbers):
+        numbers = list(both)
+    for start in range(0, len(before), 2**16):
+        cells = (column.slice(start, 2**16).to_pylist() for column in (*both, *numbers) if column)
+        # NaN is unequal to itself, and Parquet widens a few types, so text has the last word.
+        for seq, (was, now, one, other) in enumerate(zip(*cells, strict=True), start):
+            if one != other and str(was) != str(now):
+                return seq
+    return None
