@@ -310,3 +310,19 @@ def test_a_spreadsheet_may_respell_numbers_but_not_codes(cut, table, tmp_path):
             cut(path, append=True)
     table.to_csv(path, index=False, float_format="%.10g")
     assert_same(cut(path, append=True), cut(path, "fresh.zarr"))
+
+
+def test_an_export_grows_only_as_a_store_with_all_its_fields(cut, table, dem, tmp_path):
+    layers = {"dem": dem}
+    copy = chipmill.export(cut(table[:60], layers=layers), tmp_path / "copy.zarr")
+    with pytest.raises(InputError, match="is a shared copy"):
+        cut(table, "copy.zarr", layers=layers, append=True)
+    for kept, gone in ("tensors", "dem"), ("dem", "tensors"):
+        chipmill.export(copy, tmp_path / kept, format="store", fields=[kept])
+        for rows in 60, 100:
+            with pytest.raises(InputError, match=f"exported without {gone}"):
+                cut(table[:rows], kept, layers=layers, append=rows > 60)
+    chipmill.export(copy, tmp_path / "whole", format="store")
+    assert_same(
+        cut(table, "whole", layers=layers, append=True), cut(table, "fresh.zarr", layers=layers)
+    )

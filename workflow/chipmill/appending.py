@@ -14,7 +14,13 @@ from typing import Any
 import pyarrow as pa
 
 from chipmill.chips import run
-from chipmill.chips.earlier import changed_columns, first_change, plan_stamps, scene_stamps
+from chipmill.chips.earlier import (
+    changed_columns,
+    first_change,
+    plan_stamps,
+    require_fields,
+    scene_stamps,
+)
 from chipmill.chips.joining import Pieces, join
 from chipmill.chips.journal import Journal
 from chipmill.chips.merge.columns import user_table
@@ -65,6 +71,7 @@ def plan_addition(job: Job, old: Store, runtime: Runtime | None) -> Addition:
     """Look only at what is new. The scenes of the old rows may be gone."""
     if old.attributes["kind"] != "chips":
         raise InputError(f"{old.path} was imported, and --append is for stores of chips.")
+    require_fields(old)
     problems, before = list(job.problems), Recipe.from_json(old.attributes["recipe"])
     samples, area = job.samples(runtime, problems)
     if problems or samples is None:

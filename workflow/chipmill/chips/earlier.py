@@ -50,10 +50,20 @@ def plan_stamps(plan: Plan) -> dict[str, Any]:
     return found
 
 
+def require_fields(store: Store) -> None:
+    made = Recipe.from_json(store.attributes["recipe"]).outputs
+    if gone := [field.name for field in made if field.name not in store.fields]:
+        raise InputError(
+            f"{store.path} was exported without {gone[0]}, so no run can add to it or bring it up "
+            "to date. Export it with all its fields, or choose another output."
+        )
+
+
 class Earlier:
     """Refuses, on being made, a rerun that would drop rows or columns that the store has."""
 
     def __init__(self, store: Store, plan: Plan) -> None:
+        require_fields(store)
         self.store, self._plan = store, plan
         self._records = {record.id: record for record in scene_records(store.attributes)}
         self._numbers = {name: number for number, name in enumerate(self._records)}

@@ -22,7 +22,7 @@ from chipmill.model.fingerprint import fingerprint
 from chipmill.model.schema import Schema
 from chipmill.store import locks
 from chipmill.store.carrying import SavedSplit, carried_split, carry_over
-from chipmill.store.reading import Store, is_store, work_folder
+from chipmill.store.reading import Store, is_copy, is_store, work_folder
 from chipmill.store.staging import Contents, Staging
 from chipmill.store.writing import (
     check_space,
@@ -85,6 +85,11 @@ class Build:
 
     def _check_place(self) -> None:
         out = self.out
+        if is_copy(out):
+            raise InputError(
+                f"{out} is a shared copy, which is read-only. Choose another output, or make it a "
+                "store with: chipmill export COPY OUT.zarr --format store"
+            )
         if out.exists() and not is_store(out) and (not out.is_dir() or any(out.iterdir())):
             raise InputError(
                 f"{out} exists and is not a chipmill store, so it is never replaced. "
