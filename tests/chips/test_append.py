@@ -326,3 +326,11 @@ def test_an_export_grows_only_as_a_store_with_all_its_fields(cut, table, dem, tm
     assert_same(
         cut(table, "whole", layers=layers, append=True), cut(table, "fresh.zarr", layers=layers)
     )
+
+
+def test_shapes_cannot_follow_points(cut, table):
+    places = shapely.points(table.x[:20], table.y[:20])
+    places[10:] = shapely.buffer(places[10:], 15)
+    cut((frame := gpd.GeoDataFrame(geometry=places, crs=32630))[:10])
+    with pytest.raises(InputError, match="made from points alone"):
+        cut(frame, append=True)

@@ -128,6 +128,11 @@ def _check_old_rows(old: Store, samples: Samples, is_new: Any, is_area: bool) ->
         seq = first_change(before[changed[0]], now[changed[0]])
         was, cell = (table[changed[0]][seq].as_py() for table in (before, now))
         raise InputError(f"{lead}{changed[0]} of SEQ {seq} was {was!r} and is now {cell!r}.")
+    if samples.shapes is not None and FOOTPRINT not in old.fields:
+        raise InputError(
+            f"{old.path} was made from points alone, so it has no {FOOTPRINT} for the table's "
+            "shapes. Give their centres as points, or cut all the rows anew."
+        )
     now_stamps = run.sample_stamps(kept)
     if other := [key for key in stamps | now_stamps if stamps.get(key) != now_stamps.get(key)]:
         raise InputError(f"{lead}in its old rows the {' and the '.join(other)} differ.")
