@@ -334,3 +334,11 @@ def test_shapes_cannot_follow_points(cut, table):
     cut((frame := gpd.GeoDataFrame(geometry=places, crs=32630))[:10])
     with pytest.raises(InputError, match="made from points alone"):
         cut(frame, append=True)
+
+
+def test_many_new_classes_do_not_stop_an_append_to_a_stratified_split(cut, table):
+    table["crop"] = ["rye", "wheat"] * 5 + [f"kind {n}" for n in range(90)]
+    chipmill.split(old := cut(table[:10], size=1), stratify="crop")
+    codes = old["split"][:]
+    now = cut(table[:60], size=1, append=True)["split"][:]
+    assert (now[:10] == codes).all() and (now < 3).all()

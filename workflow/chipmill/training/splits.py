@@ -144,7 +144,8 @@ def _deal(store: Store, codes: Array, how: How, firm: Bools | None = None) -> Ho
         _leave_out_unplaced(store, codes, ground, settled)
     shares = np.array(how["fractions"])
     if settled.any() or "group" in how or "stratify" in how:
-        dealing.deal_free(codes, _ties(store, ground, how), ground, shares, how["seed"])
+        ties = _ties(store, ground, how, appended=firm is not None)
+        dealing.deal_free(codes, ties, ground, shares, how["seed"])
     elif method == "block":
         codes[ground.rows] = dealing.deal_blocks(ground.blocks(how["block"]), shares, how["seed"])
     else:
@@ -158,7 +159,7 @@ def _deal(store: Store, codes: Array, how: How, firm: Bools | None = None) -> Ho
     return {"method": method, **how, **found}
 
 
-def _ties(store: Store, ground: Footprints, how: How) -> Ties:
+def _ties(store: Store, ground: Footprints, how: How, *, appended: bool) -> Ties:
     groups = units = rows = np.arange(len(store))
     if "group" in how:
         ids = read_classes(store, how["group"], "--group").values
@@ -174,18 +175,18 @@ def _ties(store: Store, ground: Footprints, how: How) -> Ties:
         of_group = np.full(len(store), blocks.max(initial=0) + 1)
         of_group[placed] = blocks[first]
         units = of_group[groups]
-    strata = _strata(store, how["stratify"]) if "stratify" in how else np.zeros_like(rows)
+    strata = _strata(store, how["stratify"], appended) if "stratify" in how else np.zeros_like(rows)
     return Ties(groups=groups, units=units, strata=strata)
 
 
-def _strata(store: Store, name: str) -> Ints:
+def _strata(store: Store, name: str, appended: bool) -> Ints:
     label = read_classes(store, name, "--stratify")
     ids, count = label.values, len(label.classes or ())
     if label.measured or (label.numeric and count > _MOST_STRATA):
         numbers = np.array(label.classes, float)[ids]
         edges = np.quantile(numbers[ids >= 0], np.arange(1, 10) / 10)
         return np.where(ids < 0, 0, 1 + np.searchsorted(edges, numbers))
-    if count > 10 and 2 * count > len(store):
+    if count > 10 and 2 * count > len(store) and not appended:
         raise InputError(
             f"--stratify: {name} has {count:,} values in {len(store):,} rows, which are too many "
             "to be classes. To keep rows with one value together, use --group."
