@@ -243,3 +243,15 @@ def test_a_column_gives_the_parts(tmp_path, cli):
     ]:
         with pytest.raises(InputError, match=message):
             chipmill.split(store, **options)
+
+
+@pytest.mark.parametrize("key", ["group", "stratify"])
+def test_like_says_that_its_rule_needs_a_column(tmp_path, key):
+    ids, farms = list(range(40)), list("abcdefgh") * 5
+    old = plain(tmp_path / "old", 40, table={"id": ids, "farm": farms})
+    new = plain(tmp_path / "new", 40, table={"id": ids, "holding": farms})
+    chipmill.split(old, **{key: "farm"})
+    with pytest.raises(InputError, match=f"--like: that split was made with --{key} farm"):
+        chipmill.split(new, like=old)
+    chipmill.split(new, like=old, **{key: "holding"})
+    assert (new["split"][:] == old["split"][:]).all()

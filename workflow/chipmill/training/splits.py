@@ -88,6 +88,12 @@ def split(
     if like is not None:
         codes, rule = _inherited(store, opened(like))
         how = _USUAL | rule | asked
+        for key in {"group", "stratify"} & rule.keys() - asked.keys():
+            if rule[key] not in (*store.columns, *store.table_columns, *store.rows):
+                raise InputError(
+                    f"--like: that split was made with --{key} {rule[key]}, and {store.path} has "
+                    f"no such column. Add it to the table, or name another with --{key}."
+                )
     how = _deal(store, codes, how)
     updates.save_split(store, codes, how)
     counts = code_counts(store, "split")
