@@ -13,6 +13,7 @@ from chipmill import transforms as T
 from chipmill.datasets.exporters import copies
 from chipmill.store.verify import verify
 from support.server import serve
+from support.stores import write_store
 from support.tiles import random_tile, store_bytes
 
 
@@ -161,3 +162,13 @@ def test_a_copy_goes_to_s3_and_back(store, monkeypatch):
         assert not files.find("bucket/a.zarr/tensors")
     finally:
         server.stop()
+
+
+def test_columns_lose_no_fraction_of_a_second_and_fit_netcdf(tmp_path):
+    times = np.array(["2020-01-01T01:02:03.25", "NaT"], "M8[ms]")
+    table = {"seen": times, "half": np.float16([0.5, 2]), f"{'a' * 59} b": [1, 2]}
+    store = write_store(tmp_path / "s", {"image": np.ones((2, 2, 2, 1))}, table=table)
+    data = xarray.open_zarr(chipmill.export(store, tmp_path / "a.zarr"), chunks=None)
+    np.testing.assert_array_equal(data.seen, times)
+    np.testing.assert_array_equal(data.half.values, [0.5, 2], strict=True)
+    assert data[f"{'a' * 59}_"].values.tolist() == [1, 2]

@@ -181,7 +181,7 @@ def _labelled(
     for own, shown in zip(
         store.table_columns, shown_names(store, store.table_columns), strict=True
     ):
-        name = _UNFIT.sub(lambda found: "_" * (found.start() > 0), shown)[:60] or "column"
+        name = _UNFIT.sub(lambda found: "_" * (found.start() > 0), shown[:60]) or "column"
         while name.casefold() in taken:
             name += "_input"
         if found := _column(store, own):
@@ -193,8 +193,11 @@ def _column(store: Store, name: str) -> tuple[Array, dict[str, Any]] | None:
     """Lists, shapes and bytes have no place in an array. They stay in the store's table."""
     column = store.table([name]).column(0).combine_chunks()
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-        times = column.to_numpy(zero_copy_only=False).astype("M8[s]")
-        return times.view(np.int64), Layout.in_one_file(name, "M8[s]", (1,), ()).attributes
+        times = column.to_numpy(zero_copy_only=False)
+        about = dict(Layout.in_one_file(name, "M8[s]", (1,), ()).attributes)
+        if np.array_equal(seconds := times.astype("M8[s]"), times, equal_nan=True):
+            return seconds.view(np.int64), about
+        return times.astype("M8[us]").view(np.int64), about | {"units": f"micro{about['units']}"}
     if pa.types.is_binary(column.type) or (values := typed(column, exact=True)) is None:
         return None
     if pa.types.is_large_string(values.type) and _has_decimal_commas(store):
@@ -206,7 +209,8 @@ def _column(store: Store, name: str) -> tuple[Array, dict[str, Any]] | None:
         except pa.ArrowInvalid:  # which would round them
             values = values.cast(pa.large_string())
     if not pa.types.is_large_string(values.type):
-        values = values.cast(pa.float64()) if values.null_count else values
+        if values.null_count or pa.types.is_float16(values.type):  # which netCDF lacks
+            values = values.cast(pa.float64())
         return values.to_numpy(zero_copy_only=False), {}
     if (numbers := _coordinates(store, name)) is not None:
         return numbers, {}
