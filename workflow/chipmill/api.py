@@ -103,6 +103,9 @@ def extract(
     start = time.perf_counter()
     if client is not None and not hasattr(client, "scheduler_info"):
         raise wrong_kind("client", "a Dask client (an address goes in scheduler=)", client)
+    for name, flag in ("dry_run", dry_run), ("progress", progress):
+        if flag is not None and not isinstance(flag, int):
+            raise wrong_kind(name, "True or False", flag)
     shown = console.in_notebook() if progress is None else progress
     with console.printed() if shown else nullcontext():
         job = Job(points, config, {"scenes": scenes, "out": out, **settings})

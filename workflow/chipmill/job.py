@@ -44,7 +44,10 @@ class Job:
         elif points is not None and not hasattr(points, "columns"):
             raise wrong_kind("points", "a table's path, a DataFrame or a GeoDataFrame", points)
         paths, self._items = _apart(settings.get("scenes"))
-        loaded = load_config(path and path_of(path, "config"), {**settings, "scenes": paths})
+        if settings.get("out") is not None:
+            path_of(settings["out"], "out")
+        path = None if path is None else path_of(path, "config")
+        loaded = load_config(path, {**settings, "scenes": paths})
         config, problems = loaded.config, loaded.problems
         table = config.points if points is None else points
         if table is None and config.area is None:
@@ -281,8 +284,10 @@ def _apart(scenes: Any) -> tuple[Any, list[Any]]:
         return None, [item]
     if isinstance(scenes, Mapping) and scenes.get("type") in ("Feature", "FeatureCollection"):
         return None, list(scenes.get("features", [scenes]))
-    if isinstance(scenes, str | bytes | Mapping) or not isinstance(scenes, Iterable):
+    if scenes is None or isinstance(scenes, str | os.PathLike):
         return scenes, []
+    if isinstance(scenes, bytes | Mapping) or not isinstance(scenes, Iterable):
+        raise wrong_kind("scenes", "paths, URLs or STAC items", scenes)
     found = list(map(_apart, scenes))
     paths = [path for path, _ in found if path is not None]
     return paths or None, [item for _, items in found for item in items]
