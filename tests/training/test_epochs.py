@@ -81,3 +81,15 @@ def test_a_labels_codes_become_ids(store):
 def test_mapped_shards_hold_no_file_open(store):
     before, loader = psutil.Process().num_fds(), Loader(store, 7, shuffle=True)
     assert len(seqs(loader)) == 100 and psutil.Process().num_fds() < before + 5
+
+
+def test_a_look_keeps_a_position_that_was_loaded(store):
+    loader = Loader(store, 10, shuffle=True)
+    first = seqs(loader)
+    loader.set_epoch(0)
+    seqs(loader, 3)
+    state = loader.state_dict()
+    for _ in range(2):
+        loader.load_state_dict(state)
+        assert seqs(loader, 1) == first[30:40]
+    assert seqs(loader) == first[30:]

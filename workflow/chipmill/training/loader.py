@@ -126,8 +126,8 @@ class Loader:
         threads = min(_DEFAULT_THREADS, limits.cores()) if threads is None else threads
         self._threads = whole_number("threads", threads, 0)
         self._chosen = None if rows is None else _row_numbers(rows, len(self.store))
-        # Where the next pass starts, and how far the latest one has come.
-        self._epoch, self._start, self._done, self._pass = 0, 0, 0, 0
+        # Where the next pass starts, where the latest one did, and how far that has come.
+        self._epoch, self._start, self._began, self._done, self._pass = 0, 0, 0, 0, 0
         self._peeked, self._balance = False, balance
         self._open()
 
@@ -200,6 +200,7 @@ class Loader:
                 "settings, or start a whole epoch with set_epoch."
             )
         self._move_to(*(whole_number(name, state[name], 0) for name in ("epoch", "batch")))
+        self._peeked = False
 
     def _move_to(self, epoch: int, batch: int) -> None:
         self._epoch, self._start, self._done, self._pass = epoch, batch, batch, self._pass + 1
@@ -223,11 +224,11 @@ class Loader:
         self._warn_of_ranks()
         # The last pass was left before its end. A look at one batch does not use up its epoch.
         if self._done > self._start:
-            self._peeked = self._done == 1 < len(self) and not self._peeked
-            self._move_to(self._epoch + (not self._peeked), 0)
+            self._peeked = self._done == self._began + 1 < len(self) and not self._peeked
+            self._move_to(self._epoch + (not self._peeked), self._began * self._peeked)
         epoch, start = self._epoch, self._start
         self._move_to(epoch, start)
-        self._start, this_pass = 0, self._pass
+        self._start, self._began, this_pass = 0, start, self._pass
         rows = self._order.rows(self._rows, epoch, self._classes)
         step = self._pipeline.batches_at_once(self._order.batch_size)
 
