@@ -93,3 +93,9 @@ def test_a_look_keeps_a_position_that_was_loaded(store):
         loader.load_state_dict(state)
         assert seqs(loader, 1) == first[30:40]
     assert seqs(loader) == first[30:]
+
+
+def test_balance_gives_every_rank_every_class_without_shuffle(store):
+    for rank in range(3):
+        (batch,) = Loader(store, balance="code", categorical="code", rank=rank, world_size=3)
+        assert set(batch["code"]) == {0, 1, 2}

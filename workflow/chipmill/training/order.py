@@ -22,9 +22,12 @@ class Order:
     drop_last: bool
 
     def rows(self, rows: Ints, epoch: int, classes: Ints | None = None) -> Ints:
-        """With each row's class, every class gets as many draws."""
+        """With each row's class, every class gets as many draws, and never in turns.
+
+        Ranks take turns too, so each would get only some of the classes.
+        """
         rows = rows if classes is None else _balanced(rows, classes, self.seed, epoch)
-        rows = shuffled(rows, self.seed, epoch) if self.shuffle else rows
+        rows = shuffled(rows, self.seed, epoch) if self.shuffle or classes is not None else rows
         return rows[self.rank :: self.world_size]
 
     def bounds(self, total: int) -> Ints:
