@@ -255,3 +255,15 @@ def test_like_says_that_its_rule_needs_a_column(tmp_path, key):
         chipmill.split(new, like=old)
     chipmill.split(new, like=old, **{key: "holding"})
     assert (new["split"][:] == old["split"][:]).all()
+
+
+def test_like_warns_of_groups_that_the_old_split_parts(tmp_path, caplog):
+    table = {"id": list(range(6)), "farm": list("aabbcc")}
+    table["part"] = ["train", "test", "val", "val", "train", ""]
+    old, new = (plain(tmp_path / name, 6, table=table) for name in ("old", "new"))
+    chipmill.split(old, group="farm")
+    chipmill.split(new, like=old)
+    assert "several splits" not in caplog.text
+    chipmill.split(old, column="part")
+    chipmill.split(new, like=old, group="farm")
+    assert "1 group of farm in several splits" in caplog.text

@@ -97,6 +97,8 @@ def split(
     how = _deal(store, codes, how)
     updates.save_split(store, codes, how)
     counts = code_counts(store, "split")
+    if like is not None and "group" in how:
+        _warn_of_parted(store, codes, how["group"])
     _warn_of_result(store, counts, how)
     return counts
 
@@ -262,6 +264,17 @@ def _leave_out_unplaced(store: Store, codes: Array, ground: Footprints, settled:
     if unplaced.any():
         codes[unplaced] = Split.LEFT_OUT
         log.warning("Left out, for want of a georeference: %s.", counted(unplaced.sum(), "row"))
+
+
+def _warn_of_parted(store: Store, codes: Array, name: str) -> None:
+    ids = read_classes(store, name, "--group").values
+    pairs = np.unique((ids * 3 + codes)[(ids >= 0) & (codes < FREE)])
+    if parted := int((np.bincount(pairs // 3) > 1).sum()):
+        log.warning(
+            "Rows keep the parts that --like gave them, which leaves %s of %s in several splits. "
+            "Without --like, groups stay whole.",
+            *(counted(parted, "group"), name),
+        )
 
 
 def _warn_of_result(store: Store, counts: dict[str, int], how: How) -> None:
