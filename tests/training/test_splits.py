@@ -267,3 +267,16 @@ def test_like_warns_of_groups_that_the_old_split_parts(tmp_path, caplog):
     chipmill.split(old, column="part")
     chipmill.split(new, like=old, group="farm")
     assert "1 group of farm in several splits" in caplog.text
+
+
+def test_what_is_no_name_of_a_column_is_refused(tmp_path):
+    chipmill.split(store := plain(tmp_path, 10))
+    for options, message in [
+        ({"group": np.arange(10)}, "group must be the name of a column"),
+        ({"like": 3}, "like must be a chipmill store"),
+        ({"column": "split"}, "has no column 'split'"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            chipmill.split(store, **options)
+    with pytest.raises(InputError, match="must be a name or a list of names"):
+        Loader(store, categorical=True)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from chipmill.errors import InputError
+from chipmill.errors import InputError, wrong_kind
 from chipmill.model.arrays import Array, Floats
 from chipmill.training import draws
 from chipmill.training.buffers import Buffers
@@ -70,6 +70,8 @@ class Batch:
 
 
 def listed(names: str | Sequence[str]) -> list[str]:
+    if not isinstance(names, Iterable):
+        raise wrong_kind("A choice of fields or columns", "a name or a list of names", names)
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 

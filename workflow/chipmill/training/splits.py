@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from chipmill.errors import InputError
+from chipmill.errors import InputError, wrong_kind
 from chipmill.model.arrays import Array, Bools, Floats, Ints
 from chipmill.model.schema import Split
 from chipmill.progress import counted
 from chipmill.store import updates
+from chipmill.store.locations import Url
 from chipmill.store.reading import Store
 from chipmill.store.rows import code_counts
 from chipmill.store.status import SPLITS, with_pixels
@@ -68,6 +70,11 @@ def split(
         column: Take each row's part from this column.
     """
     shares, seed = _checked(fractions, block, subset), whole_number("seed", seed, 0)
+    for name, given in ("group", group), ("stratify", stratify), ("column", column):
+        if not isinstance(given, str | None):
+            raise wrong_kind(name, "the name of a column", given)
+    if not isinstance(like, Store | str | os.PathLike | Url | None):
+        raise wrong_kind("like", "a chipmill store, or its path or URL", like)
     asked: How = {"fractions": shares.tolist(), "seed": seed, "subset": float(subset)}
     asked |= {"block": block and float(block), "group": group, "stratify": stratify}
     asked = {k: v for k, v in (asked | {"column": column}).items() if v != _USUAL.get(k)}
@@ -203,6 +210,8 @@ def _strata(store: Store, name: str, appended: bool) -> Ints:
 
 
 def _from_column(store: Store, name: str) -> Array:
+    if name == "split" and name not in store.table_columns:
+        raise InputError(f"--column: the table of {store.path} has no column 'split'.")
     label = read_classes(store, name, "--column")
     parts = {word: code for code, words in _WORDS.items() for word in words}
     codes = [parts.get(word.casefold(), FREE) for word in label.classes or ()]
