@@ -342,3 +342,11 @@ def test_many_new_classes_do_not_stop_an_append_to_a_stratified_split(cut, table
     codes = old["split"][:]
     now = cut(table[:60], size=1, append=True)["split"][:]
     assert (now[:10] == codes).all() and (now < 3).all()
+
+
+def test_rows_with_a_seq_are_appended_but_not_sorted_anew(cut, table):
+    table["SEQ"] = [*range(61, 1, -1), *range(104, 64, -1)]
+    cut(table[:60])
+    with pytest.raises(InputError, match="in their old order"):
+        cut(table.sort_values("SEQ"), append=True)
+    assert_same(cut(table, append=True), cut(table, "fresh.zarr"))

@@ -135,7 +135,10 @@ def _check_old_rows(old: Store, samples: Samples, is_new: Any, is_area: bool) ->
         )
     now_stamps = run.sample_stamps(kept)
     if other := [key for key in stamps | now_stamps if stamps.get(key) != now_stamps.get(key)]:
-        raise InputError(f"{lead}in its old rows the {' and the '.join(other)} differ.")
+        raise InputError(
+            f"{lead}in its old rows the {' and the '.join(other)} differ. They must be in their "
+            "old order too, even with a SEQ column."
+        )
 
 
 def _sources(job: Job, old: Store, before: Recipe, samples: Samples, new: Samples) -> list[Source]:
