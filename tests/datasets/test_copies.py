@@ -1,3 +1,4 @@
+import gc
 import pickle
 import shutil
 from pathlib import Path
@@ -136,7 +137,7 @@ def test_a_copy_becomes_netcdf(store, copy, tmp_path):
 
 
 @pytest.mark.heavy
-def test_a_copy_goes_to_s3_and_back(store, monkeypatch):
+def test_a_copy_goes_to_s3_and_back(store, monkeypatch, caplog):
     import s3fs
     from moto.server import ThreadedMotoServer
 
@@ -152,12 +153,16 @@ def test_a_copy_goes_to_s3_and_back(store, monkeypatch):
         with pytest.raises(InputError, match="no whole chipmill store"):
             chipmill.open_store("s3://bucket/a.zarr")
         assert str(chipmill.export(store, "s3://bucket/a.zarr")) == "s3://bucket/a.zarr"
+        gc.collect()
+        assert "Unclosed" not in caplog.text
         assert_reads_alike(store, "s3://bucket/a.zarr")
         assert_xarray_selects(store, "s3://bucket/a.zarr")
         files.pipe_file("bucket/mine.zarr/notes", b"x")
-        for name, message in ("a", "earlier export"), ("mine", "never replaced"):
+        files.pipe_file("bucket/bare.zarr/zarr.json", b'{"zarr_format": 3}')
+        for name in "a", "mine", "bare":
+            message = "earlier export" if name == "a" else "never replaced"
             with pytest.raises(InputError, match=message):
-                chipmill.export(store, f"s3://bucket/{name}.zarr", overwrite=name == "mine")
+                chipmill.export(store, f"s3://bucket/{name}.zarr", overwrite=name != "a")
         chipmill.export(store, "s3://bucket/a.zarr", fields=["score"], overwrite=True)
         assert not files.find("bucket/a.zarr/tensors")
     finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,6 @@ from chipmill.model.arrays import Array
 from chipmill.progress import phase
 from chipmill.store import layout
 from chipmill.store.layout import Layout
-from chipmill.store.locations import Location, Url
 from chipmill.store.reading import Store, own_nodes
 from chipmill.store.rows import our_names, shown_names, typed
 from chipmill.store.writing import ShardFile
@@ -72,8 +71,10 @@ def copied_bytes(store: Store, root: dict[str, Any]) -> int:
     return sum(array.nbytes for name, array in store._arrays.items() if name in nodes)
 
 
-def write_shared(store: Store, root: dict[str, Any], place: Location) -> bytes:
-    """Write all of a shared copy but its root, and return that."""
+def write_shared(store: Store, root: dict[str, Any], place: Callable[[str], Any]) -> bytes:
+    """Write all of a shared copy but its root, and return that. `place` gives a node's storage."""
+    import zarr
+
     nodes, made = root["consolidated_metadata"]["metadata"], {}
     root["renamed"] = {own: name for name, own in our_names(store, store.table_columns).items()}
     with phase("Exporting", copied_bytes(store, root)) as advance:
@@ -83,9 +84,7 @@ def write_shared(store: Store, root: dict[str, Any], place: Location) -> bytes:
             source, array = store._arrays[name], store._arrays[name].layout
             about = {key: value for key, value in array.attributes.items() if key != "channels"}
             stored, rows = root["renamed"].get(name, name), _chunk_rows(array)
-            target = _create(
-                place / stored, array.shape, array.dtype, rows, array.dimensions, about
-            )
+            target = _create(place(stored), array.shape, array.dtype, rows, array.dimensions, about)
             for start in range(0, len(source), rows * _CHUNKS_AT_ONCE):
                 piece = source.read(start, start + rows * _CHUNKS_AT_ONCE)
                 target[start : start + len(piece)] = piece.view(array.dtype)
@@ -93,11 +92,11 @@ def write_shared(store: Store, root: dict[str, Any], place: Location) -> bytes:
             made[stored] = target.metadata
     groups = {name: node for name, node in nodes.items() if node["node_type"] == "group"}
     for name in groups:
-        _group(place / name)
+        zarr.create_group(place(name))
     axes = {axis for array in made.values() for axis in array.dimension_names}
     for name, axis, values, about in _labelled(store, root, {*made, *groups, *axes}):
         kind = str if values.dtype == object else values.dtype.name
-        target = _create(place / name, values.shape, kind, _CHUNK_BYTES // 16, (axis,), about)
+        target = _create(place(name), values.shape, kind, _CHUNK_BYTES // 16, (axis,), about)
         target[:] = values
         made[name] = target.metadata
     by_row = [n for n, array in made.items() if array.dimension_names == ("seq",) != (n,)]
@@ -115,20 +114,8 @@ def _chunk_rows(array: Layout) -> int:
     return max(1, _CHUNK_BYTES // array.row_bytes)
 
 
-def _reached(place: Location) -> dict[str, Any]:
-    if isinstance(place, Url):
-        return {"store": place.address, "storage_options": place.options()}
-    return {"store": place}
-
-
-def _group(place: Location) -> None:
-    import zarr
-
-    zarr.create_group(**_reached(place))
-
-
 def _create(
-    place: Location, shape: tuple[int, ...], dtype: Any, rows: int, axes: Any, about: Any
+    place: Any, shape: tuple[int, ...], dtype: Any, rows: int, axes: Any, about: Any
 ) -> Any:
     """Each array is made by itself, so that there is no root until all of them are whole."""
     import zarr
@@ -136,7 +123,7 @@ def _create(
 
     packer = ZstdCodec() if dtype is str else BloscCodec(cname="zstd", clevel=3, shuffle="shuffle")
     return zarr.create_array(
-        **_reached(place),
+        place,
         shape=shape,
         dtype=dtype,
         chunks=(max(1, min(rows, shape[0])), *shape[1:]),

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -120,7 +120,7 @@ def _copy(store: Store, root: dict[str, Any], target: Path, kind: str, overwrite
             if kind == "store":
                 copies.write_store(store, root, folder)
             else:
-                (folder / METADATA).write_bytes(copies.write_shared(store, root, folder))
+                (folder / METADATA).write_bytes(copies.write_shared(store, root, folder.joinpath))
 
 
 def _require_sound(store: Store, root: dict[str, Any]) -> None:
@@ -133,6 +133,11 @@ def _require_sound(store: Store, root: dict[str, Any]) -> None:
 def _upload(store: Store, root: dict[str, Any], place: Url, overwrite: bool) -> None:
     """Objects cannot be renamed. So the root comes last, and a mark shows what may be cleared."""
     from fsspec.core import url_to_fs
+    from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+    from zarr.storage import FsspecStore
+
+    def node(name: str) -> FsspecStore:
+        return FsspecStore(AsyncFileSystemWrapper(files, asynchronous=True), path=f"{top}/{name}")
 
     if place.scheme in ("http", "https") or place == store.path:
         raise InputError(f"{place} cannot be written to. Give a path, or a new place in a bucket.")
@@ -140,7 +145,7 @@ def _upload(store: Store, root: dict[str, Any], place: Url, overwrite: bool) -> 
         files, top = url_to_fs(place.address, use_listings_cache=False, **place.options())
         mark, last = f"{top}/{_UNFINISHED}", f"{top}/{METADATA}"
         if before := files.find(top):
-            is_ours = last in before and COPY in json.loads(files.cat_file(last))["attributes"]
+            is_ours = last in before and _is_export(files.cat_file(last))
             if not is_ours and mark not in before:
                 raise InputError(f"{place} holds what is no export, so it is never replaced.")
             if is_ours and not overwrite and mark not in before:
@@ -152,12 +157,18 @@ def _upload(store: Store, root: dict[str, Any], place: Url, overwrite: bool) -> 
         for names in ([last], [name for name in before if name not in (mark, last)]):
             if names and names[0] in before:
                 files.rm(names)
-        files.pipe_file(last, copies.write_shared(store, root, place))
+        files.pipe_file(last, copies.write_shared(store, root, node))
         files.rm_file(mark)
     except ChipmillError:
         raise
     except Exception as error:  # each kind of storage has errors of its own
         raise WorkError(f"Could not write {place}: {place.reason(error)}.") from None
+
+
+def _is_export(root: bytes) -> bool:
+    with suppress(ValueError, LookupError, TypeError):
+        return COPY in json.loads(root)["attributes"]
+    return False
 
 
 def _target(target: Path, store: Store) -> Path:
