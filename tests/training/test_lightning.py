@@ -111,6 +111,11 @@ def test_a_plain_loader_follows_the_trainers_epoch(store):
     assert fit(store, resume="epoch=0", **options) == [whole[1:]]
 
 
+def test_overfitting_gets_the_same_batch_in_every_epoch(store):
+    (seen,) = fit(store, overfit_batches=1)
+    assert [batch for _, *batch in seen] == [seen[0][1:]] * 3
+
+
 def test_only_training_is_augmented_and_keys_are_as_trainers_expect(store):
     import torch
 

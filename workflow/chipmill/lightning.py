@@ -95,7 +95,8 @@ class DataModule(LightningDataModule):
         if split != "train" and rows // ranks[1] < -(-rows // (ranks[1] * self.batch_size)):
             ranks = 0, 1
         pinned = trainer is not None and trainer.strategy.root_device.type == "cuda"
-        kind = _Batches if split == "train" else _FromTheStart
+        varies = split == "train" and not (trainer and trainer.overfit_batches)
+        kind = _Batches if varies else _FromTheStart
         return kind(self._loader(split, *ranks), pinned, self._keys)
 
     def train_dataloader(self) -> Any:
