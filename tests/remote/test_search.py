@@ -215,6 +215,28 @@ def test_a_layer_comes_from_a_search(cut, server, api, shots):
     np.testing.assert_array_equal(store["dem"][0][..., 0], heights)
 
 
+def test_an_append_searches_for_its_rows_and_a_layer_may_have_nothing_there(
+    cut, server, api, shots
+):
+    far = replace(shots[0], id="far", transform=Affine(10, 0, WEST + 90_000, 0, -10, NORTH))
+    far = replace(far, scl_transform=far.transform @ Affine.scale(2))
+    far.write(server.folder / "account/tiles")
+    write(server.folder / "dem.tif", np.ones((48, 48), np.float32), shots[0].transform)
+    dem = item_of(replace(shots[0], id="dem"), server.origin, collection="dem")
+    api.items += [
+        item_of(far, server.origin),
+        dem | {"assets": {"data": {"href": server.url("dem.tif")}}},
+    ]
+    job = JOB | {"stac": api.url, "layer": f"dem={api.url}/collections/dem?key=1"}
+    old = cut(X, Y, **job)
+    store = cut([*X, WEST + 90_400], [*Y, NORTH - 200], out=old.path, append=True, **job)
+    assert (
+        store.rows.scene[3] == "far" and np.isnan(store["dem"][3]).all() and store["dem"][0].all()
+    )
+    with pytest.raises(chipmill.InputError, match="holds no item"):
+        cut(X, Y, scenes=pystac.ItemCollection([]))
+
+
 def test_scattered_points_make_a_bounded_number_of_compact_queries():
     rng = np.random.default_rng(0)
     lon, lat = rng.uniform(-180, 180, 20_000), rng.uniform(-60, 75, 20_000)

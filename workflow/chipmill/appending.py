@@ -153,10 +153,14 @@ def _sources(job: Job, old: Store, before: Recipe, samples: Samples, new: Sample
         for n in fresh
         if n.casefold() in taken
     ]
-    sources = job.sources(fresh, samples, cache(lambda: job.whereabouts(samples, None)), problems)
+    everywhere = cache(lambda: job.whereabouts(samples, None))
+    sources = job.sources(fresh, samples, everywhere, problems)
     again = [name for name in job.config.layers if name in known]
     where = cache(lambda: job.whereabouts(new, None)) if new.has_positions else None
-    for source in job.sources(again, samples, where, problems):
+    found = job.sources(again, samples, where, [])
+    # A search may find nothing for the new rows, and the layer is still theirs, without data.
+    missed = [name for name in again if name not in (source.layer.name for source in found)]
+    for source in found + job.sources(missed, samples, everywhere if where else None, problems):
         name = source.layer.name
         if (
             old.run.get("layer_stamps", {}).get(name) != source.key

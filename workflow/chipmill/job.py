@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from chipmill.config.loading import load_config
-from chipmill.errors import InputError, path_of, wrong_kind
+from chipmill.errors import InputError, ReadError, path_of, wrong_kind
 from chipmill.model.scene import Access, File
 from chipmill.runtime.session import Runtime
 
@@ -47,6 +47,8 @@ class Job:
         if settings.get("out") is not None:
             path_of(settings["out"], "out")
         path = None if path is None else path_of(path, "config")
+        if hasattr(settings.get("scenes"), "to_dict") and not paths and not self._items:
+            raise InputError("scenes holds no item. Widen the search that made it.")
         loaded = load_config(path, {**settings, "scenes": paths})
         config, problems = loaded.config, loaded.problems
         table = config.points if points is None else points
@@ -274,7 +276,13 @@ class Job:
 def _apart(scenes: Any) -> tuple[Any, list[Any]]:
     """Take pystac's items, collections and searches out from among paths, as plain items."""
     if hasattr(scenes, "items_as_dicts"):
-        return None, list(scenes.items_as_dicts())
+        from pystac_client.exceptions import APIError
+
+        try:
+            return None, list(scenes.items_as_dicts())
+        except APIError as error:
+            reason = f"HTTP {error.status_code}" if hasattr(error, "status_code") else "no answer"
+            raise ReadError(f"The search in scenes= failed ({reason}). Try it again.") from None
     if hasattr(scenes, "get_items"):
         return _apart(list(scenes.get_items(recursive=True)))
     if hasattr(scenes, "get_assets"):
@@ -283,7 +291,9 @@ def _apart(scenes: Any) -> tuple[Any, list[Any]]:
             item["assets"][key]["href"] = asset.get_absolute_href() or asset.href
         return None, [item]
     if isinstance(scenes, Mapping) and scenes.get("type") in ("Feature", "FeatureCollection"):
-        return None, list(scenes.get("features", [scenes]))
+        from chipmill.catalogs.search import with_whole_links
+
+        return None, list(map(with_whole_links, scenes.get("features", [scenes])))
     if scenes is None or isinstance(scenes, str | os.PathLike):
         return scenes, []
     if isinstance(scenes, bytes | Mapping) or not isinstance(scenes, Iterable):

@@ -104,7 +104,7 @@ class Search:
                 if where.steps.bounded and not taken(item):
                     undated.add(item["id"])
                 elif item["id"] not in found and self._fits(item, where):
-                    found[item["id"]] = _with_whole_links(item)
+                    found[item["id"]] = with_whole_links(item)
                 if len(found) > MAX_DOCUMENTS:
                     raise InputError(
                         f"The search finds more than the limit of {MAX_DOCUMENTS:,} items. Take "
@@ -300,7 +300,7 @@ def _links(document: dict[str, Any]) -> list[dict[str, Any]]:
     )
 
 
-def _with_whole_links(item: Item) -> Item:
+def with_whole_links(item: Item) -> Item:
     """An asset's link may be relative to the item's own."""
     own = next((x["href"] for x in _links(item) if x.get("rel") == "self"), "")
     # What is malformed is reported when the item is read.

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from chipmill.errors import InputError, WorkError, bullets
@@ -112,7 +113,9 @@ class Crew:
         versions = self.ask(names, checks.version)
         faults = {at: checks.version_fault(answer) for at, answer in versions.items()}
         profiles = self.ask([at for at in faults if not faults[at]], checks.describe)
-        unseen = self._path_faults(profiles, list(self._paths))
+        # A step that has ended may have taken its folder along.
+        paths = [path for path in self._paths if Path(path).exists()]
+        unseen = self._path_faults(profiles, paths)
         for at, profile in profiles.items():
             if isinstance(profile, BaseException):
                 faults[at] = f"cannot describe itself ({profile}). Restart it"
