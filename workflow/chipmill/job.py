@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from chipmill.config.loading import load_config
+from chipmill.config.rules import idle_settings
 from chipmill.errors import InputError, ReadError, path_of, wrong_kind
 from chipmill.model.scene import Access, File
 from chipmill.runtime.session import Runtime
@@ -110,7 +111,7 @@ class Job:
         if sources is None:
             sources = self.sources(list(config.layers), points, searchable, problems)
         if points is not None and products is not None and points.has_positions:
-            problems += config.idle_settings(has_scenes=bool(products) or points.tile is not None)
+            problems += idle_settings(config, has_scenes=bool(products) or points.tile is not None)
             with _collected(problems):
                 index = offers.free_points(points)
                 found = offers.open_offers(

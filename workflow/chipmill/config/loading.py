@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from chipmill.config import rules
 from chipmill.config.layers import LayerSettings, gathered, with_collection, with_column
 from chipmill.config.model import Config
 from chipmill.errors import InputError
@@ -64,7 +65,7 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any
             faults = error.errors()
         else:
             # A bad value that was left out would make others seem to lack it.
-            if contradictions := config.contradictions():
+            if contradictions := rules.contradictions(config):
                 raise InputError(*problems or contradictions)
             return Loaded(config, tuple(problems), empty)
         for fault in faults:

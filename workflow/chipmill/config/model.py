@@ -17,7 +17,7 @@ from chipmill.model.bands import INFRARED, RESOLUTIONS, SCL_CLASSES, SCL_CLOUD, 
 from chipmill.model.layer import Composite, Layer, Resampling, Scale
 from chipmill.model.recipe import MAX_SIZE, Recipe
 from chipmill.model.scene import Decoder
-from chipmill.model.steps import MAX_STEPS, Steps
+from chipmill.model.steps import Steps
 from chipmill.runtime.settings import ClusterSettings
 
 _Factor = Annotated[float, Field(ge=0.001, le=1000)]
@@ -273,102 +273,22 @@ class Config(BaseModel):
             raise ValueError("write I/N with I from 0 to N - 1, as in 0/8")
         return match.groups()
 
-    def contradictions(self) -> list[str]:
-        """Name the settings that do not go together, each with its remedy."""
-        given, scale, steps = self.model_fields_set, self._scale, self.steps
-        ranged = bool(self.before or self.after)
-        closed = steps.by_row or all(steps.dates)
-        in_months = (self.every or "").endswith("M")
-        rules = {
-            "--dtype uint8 needs thresholds: use --scale percentile or fixed": (
-                self.dtype == "uint8" and scale in ("raw", "reflectance")
-            ),
-            "--dtype int16 stores reflectance × 10,000: leave out --scale": (
-                self.dtype == "int16" and scale in ("percentile", "fixed")
-            ),
-            "--scale raw stores values unchanged: leave out --dtype and --clip": (
-                scale == "raw" and (self.dtype or self.clip)
-            ),
-            "--compat notebook adds no offset: leave out --offset": (
-                self.compat and self.offset not in ("auto", 0)
-            ),
-            "--compat notebook copies one scene's own pixels around a point: leave it out, or "
-            "leave out --area, --resolution, --resampling and the options of time": self.compat
-            and (self.timed or self.area or self.resolution or self.resampling != "nearest"),
-            "--append keeps what the store has, and --overwrite drops it: give one of them": (
-                self.append and self.overwrite
-            ),
-            "--area stands in for --points: give one of them": self.area and self.points,
-            "--area has no columns: leave out --x, --y, --tile-column and --date-column": (
-                self.area and (self.x or self.y or self.tile_column or self.date_column)
-            ),
-            "--stride spaces the chips of an --area: give one, or leave it out": (
-                self.stride and not self.area
-            ),
-            "--chip-crs needs --resolution, the pixels' size in metres": (
-                self.chip_crs and not self.resolution
-            ),
-            "--dates and --date-column both give the range: keep one": (
-                self.dates and self.date_column
-            ),
-            "--before, --after and --date-format need --date-column, the rows' own dates": (
-                (ranged or self.date_format) and not self.date_column
-            ),
-            "--date-column needs a range of a day or more, such as --before 90d --after 30d": (
-                self.date_column and not (steps.before or steps.after)
-            ),
-            "--every needs a range with both ends: give --dates FROM/TO, or --date-column": (
-                self.every and not closed
-            ),
-            "--stac needs a range with both ends: give --dates FROM/TO, or --date-column": (
-                self.stac and not closed
-            ),
-            "--collection and --max-scene-cloud narrow a search: give --stac": not self.stac
-            and (self.collection or self.max_scene_cloud is not None),
-            "With --date-column, --every is in days, such as 30d": self.date_column and in_months,
-            "--thresholds scene would erase the seasons of a series or a composite: leave it out": (
-                self._blends and "thresholds" in given and self.thresholds == "scene"
-            ),
-        }
-        found = [f"{text}." for text, broken in rules.items() if broken]
-        if not found and len(steps) > MAX_STEPS:
-            found.append(
-                f"--every {self.every} makes {len(steps):,} steps, and the limit is "
-                f"{MAX_STEPS:,}. Take longer steps, or a shorter range."
-            )
-        return found
-
-    def idle_settings(self, *, has_scenes: bool) -> list[str]:
-        """Name the settings that would do nothing, since they describe what the run lacks."""
-        if has_scenes or not self.layers:
-            return []
-        of_scenes = ("bands", "scale", "dtype", "resampling", "composite", "max_cloud")
-        given = [name for name in of_scenes if name in self.model_fields_set]
-        found = [
-            f"--{name.replace('_', '-')} is for --scenes. A layer's own settings go under "
-            "`layers:` in a config."
-            for name in given
-        ]
-        if (self.every or self.date_column) and not any(x.timed for x in self.layers.values()):
-            found.append("No layer takes the steps of time. Set `timed: true` on one in a config.")
-        return found
-
     @property
     def timed(self) -> bool:
         """Whether any option of time is used, other than --dates."""
         clouds = self.max_cloud is not None or self.cloud_classes != SCL_CLOUD
         named = self.model_fields_set & {"composite", "cloud_classes"}
-        return bool(self._blends or self.date_column or clouds or named)
+        return bool(self.blends or self.date_column or clouds or named)
 
     @property
-    def _blends(self) -> bool:
+    def blends(self) -> bool:
         return bool(self.every) or self.composite != "best"
 
     @property
-    def _scale(self) -> Scale:
+    def applied_scale(self) -> Scale:
         by_default = "scale" not in self.model_fields_set
         return (
-            "reflectance" if by_default and (self._blends or self.dtype == "int16") else self.scale
+            "reflectance" if by_default and (self.blends or self.dtype == "int16") else self.scale
         )
 
     @property
@@ -385,13 +305,13 @@ class Config(BaseModel):
         fixed = {b: 6500.0 if b in INFRARED else 4500.0 for b in bands} | self.fixed_thresholds
         layer = Layer(
             bands=bands,
-            scale=self._scale,
+            scale=self.applied_scale,
             percentile=self.percentile,
             factor={band: factors[band] for band in bands},
             fixed_thresholds={band: fixed[band] for band in bands},
             clip=self.clip,
             mask_classes=self.mask_classes,
-            thresholds="global" if self._blends else self.thresholds,
+            thresholds="global" if self.blends else self.thresholds,
             offset=None if self.offset == "auto" else self.offset,
             quantification=self.quantification,
             dtype="uint16" if self.scale == "raw" else self.dtype or "float32",

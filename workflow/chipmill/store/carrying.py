@@ -129,15 +129,12 @@ def _differing(old: Store, new: Store, name: str) -> Bools:
     array = after.layout
     for shard in range(array.shards):
         if sums[0].get(array.file(shard)) != sums[1][array.file(shard)]:
-            first, step = shard * array.shard_rows, max(1, 2**25 // array.row_bytes)
-            for start in range(first, first + array.rows_in(shard), step):
+            for start, stop in array.runs(shard):
                 one, other = (
-                    each.read(start, start + step).reshape(-1).view(np.uint8)
+                    each.read(start, stop).reshape(stop - start, -1).view(np.uint8)
                     for each in (before, after)
                 )
-                found[start : start + step] = (
-                    (one != other).reshape(-1, array.row_bytes).any(axis=1)
-                )
+                found[start:stop] = (one != other).any(axis=1)
     return found
 
 

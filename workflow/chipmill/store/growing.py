@@ -28,7 +28,6 @@ from chipmill.store.writing import ShardFile, discard, link, new_folder, sync, u
 
 log = logging.getLogger(__name__)
 
-_PIECE_BYTES = 2**25
 # Shards keep their size until there are so many times as many as a fresh store would have.
 _MOST_EXCESS = 4
 
@@ -56,10 +55,8 @@ def write_joined(
             sync(folder / Path(name).name)
             yield name, checksums[name]
             continue
-        first, step = shard * array.shard_rows, max(1, _PIECE_BYTES // array.row_bytes)
         with closing(ShardFile(folder)) as file:
-            for start in range(first, end := first + array.rows_in(shard), step):
-                stop = min(end, start + step)
+            for start, stop in array.runs(shard):
                 if start < len(old):
                     last = (min(stop, len(old)) - 1) // was.shard_rows
                     for own in {*range(start // was.shard_rows, last + 1)} - checked:

@@ -7,7 +7,7 @@ each file starts with its rows in C order; the last chunk's padding and the shar
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from math import prod
@@ -144,6 +144,12 @@ class Layout:
 
     def rows_in(self, shard: int) -> int:
         return min(self.shard_rows, self.shape[0] - shard * self.shard_rows)
+
+    def runs(self, shard: int, most_bytes: int = 2**25) -> Iterator[tuple[int, int]]:
+        """Divide a shard's rows into runs that are small enough to hold: each start and stop."""
+        first, step = shard * self.shard_rows, max(1, most_bytes // self.row_bytes)
+        end = first + self.rows_in(shard)
+        return ((start, min(end, start + step)) for start in range(first, end, step))
 
     def padding(self, shard: int) -> int:
         """The zero bytes that fill the shard's last chunk."""

@@ -104,9 +104,8 @@ class PackedArray(FixedArray):
     def _bytes(self, shard: int) -> Iterator[Any]:
         """Yield the file that a store on disk has."""
         array = self.layout
-        first, step = shard * array.shard_rows, max(1, _PIECE_BYTES // array.row_bytes)
-        for start in range(first, end := first + array.rows_in(shard), step):
-            yield self.read(start, min(end, start + step)).reshape(-1).view(np.uint8).data
+        for run in array.runs(shard, _PIECE_BYTES):
+            yield self.read(*run).reshape(-1).view(np.uint8).data
         yield bytes(array.padding(shard)) + array.index(shard)
 
     def checksum(self, shard: int, file: BinaryIO | None = None) -> str:

@@ -55,9 +55,8 @@ def write_store(store: Store, root: dict[str, Any], folder: Path) -> None:
             array = store._arrays[name].layout
             for shard in range(array.shards):
                 with closing(ShardFile(folder)) as file:
-                    first, step = shard * array.shard_rows, _CHUNKS_AT_ONCE * _chunk_rows(array)
-                    for start in range(first, end := first + array.rows_in(shard), step):
-                        file.write(piece := store._arrays[name].read(start, min(end, start + step)))
+                    for run in array.runs(shard):
+                        file.write(piece := store._arrays[name].read(*run))
                         advance(piece.nbytes)
                     found = file.seal(array, shard)
                     if checksums.get(array.file(shard), found) != found:

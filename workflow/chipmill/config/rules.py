@@ -1,0 +1,88 @@
+"""Settings that are each valid, but not together."""
+
+from __future__ import annotations
+
+from chipmill.config.model import Config
+from chipmill.model.steps import MAX_STEPS
+
+
+def contradictions(config: Config) -> list[str]:
+    """Name the settings that do not go together, each with its remedy."""
+    given, scale, steps = config.model_fields_set, config.applied_scale, config.steps
+    ranged = bool(config.before or config.after)
+    closed = steps.by_row or all(steps.dates)
+    in_months = (config.every or "").endswith("M")
+    rules = {
+        "--dtype uint8 needs thresholds: use --scale percentile or fixed": (
+            config.dtype == "uint8" and scale in ("raw", "reflectance")
+        ),
+        "--dtype int16 stores reflectance × 10,000: leave out --scale": (
+            config.dtype == "int16" and scale in ("percentile", "fixed")
+        ),
+        "--scale raw stores values unchanged: leave out --dtype and --clip": (
+            scale == "raw" and (config.dtype or config.clip)
+        ),
+        "--compat notebook adds no offset: leave out --offset": (
+            config.compat and config.offset not in ("auto", 0)
+        ),
+        "--compat notebook copies one scene's own pixels around a point: leave it out, or "
+        "leave out --area, --resolution, --resampling and the options of time": config.compat
+        and (config.timed or config.area or config.resolution or config.resampling != "nearest"),
+        "--append keeps what the store has, and --overwrite drops it: give one of them": (
+            config.append and config.overwrite
+        ),
+        "--area stands in for --points: give one of them": config.area and config.points,
+        "--area has no columns: leave out --x, --y, --tile-column and --date-column": (
+            config.area and (config.x or config.y or config.tile_column or config.date_column)
+        ),
+        "--stride spaces the chips of an --area: give one, or leave it out": (
+            config.stride and not config.area
+        ),
+        "--chip-crs needs --resolution, the pixels' size in metres": (
+            config.chip_crs and not config.resolution
+        ),
+        "--dates and --date-column both give the range: keep one": (
+            config.dates and config.date_column
+        ),
+        "--before, --after and --date-format need --date-column, the rows' own dates": (
+            (ranged or config.date_format) and not config.date_column
+        ),
+        "--date-column needs a range of a day or more, such as --before 90d --after 30d": (
+            config.date_column and not (steps.before or steps.after)
+        ),
+        "--every needs a range with both ends: give --dates FROM/TO, or --date-column": (
+            config.every and not closed
+        ),
+        "--stac needs a range with both ends: give --dates FROM/TO, or --date-column": (
+            config.stac and not closed
+        ),
+        "--collection and --max-scene-cloud narrow a search: give --stac": not config.stac
+        and (config.collection or config.max_scene_cloud is not None),
+        "With --date-column, --every is in days, such as 30d": config.date_column and in_months,
+        "--thresholds scene would erase the seasons of a series or a composite: leave it out": (
+            config.blends and "thresholds" in given and config.thresholds == "scene"
+        ),
+    }
+    found = [f"{text}." for text, broken in rules.items() if broken]
+    if not found and len(steps) > MAX_STEPS:
+        found.append(
+            f"--every {config.every} makes {len(steps):,} steps, and the limit is "
+            f"{MAX_STEPS:,}. Take longer steps, or a shorter range."
+        )
+    return found
+
+
+def idle_settings(config: Config, *, has_scenes: bool) -> list[str]:
+    """Name the settings that would do nothing, since they describe what the run lacks."""
+    if has_scenes or not config.layers:
+        return []
+    of_scenes = ("bands", "scale", "dtype", "resampling", "composite", "max_cloud")
+    given = [name for name in of_scenes if name in config.model_fields_set]
+    found = [
+        f"--{name.replace('_', '-')} is for --scenes. A layer's own settings go under "
+        "`layers:` in a config."
+        for name in given
+    ]
+    if (config.every or config.date_column) and not any(x.timed for x in config.layers.values()):
+        found.append("No layer takes the steps of time. Set `timed: true` on one in a config.")
+    return found
