@@ -5,6 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import rasterio
+import shapely
+import xarray
 import zarr
 from rasterio import Affine
 
@@ -214,3 +216,18 @@ def test_rows_without_an_entry_are_empty_in_a_table(points, tmp_path, name):
     chipmill.export(points, path := tmp_path / name)
     table = gpd.read_file(path) if name.endswith("gpkg") else gpd.read_parquet(path)
     assert table.set_index("seq")["kind"].dropna().to_dict() == {0: 0, 3: 7}
+
+
+def test_plain_xarray_has_the_classes_and_the_marks_of_no_data_of_a_copy(cut, job, tmp_path):
+    boxes = [shapely.box(WEST + x, NORTH - 100, WEST + x + 100, NORTH) for x in (0, 200)]
+    shapes = gpd.GeoDataFrame({"crop": ["winter wheat", "maïs"]}, geometry=boxes, crs=32630)
+    shapes.to_file(path := tmp_path / "fields.gpkg")
+    store = cut(area=job["layer"]["dem"], layer=job["layer"], label={"crop": f"{path}:crop"})
+    store.add_field("guess", np.array([2]), rows=[1])
+    copy = chipmill.export(store, tmp_path / "shared.zarr", format="zarr")
+    data = xarray.open_zarr(copy, chunks=None)
+    value_of = dict(zip(data.crop.flag_meanings.split(), data.crop.flag_values, strict=True))
+    assert value_of == {"none": 0, "maïs": 1, "winter_wheat": 2}
+    assert data.crop.dtype == np.uint8 and data.crop[0, 0, 0, 0] == value_of["winter_wheat"]
+    assert data.crop.nodata == 255 and "nodata" not in data.dem.attrs
+    assert data.seq[data.guess != data.guess.nodata].values.tolist() == [1]

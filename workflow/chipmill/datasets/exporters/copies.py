@@ -82,6 +82,7 @@ def write_shared(store: Store, root: dict[str, Any], place: Callable[[str], Any]
                 continue
             source, array = store._arrays[name], store._arrays[name].layout
             about = {key: value for key, value in array.attributes.items() if key != "channels"}
+            about |= _legend(store, name)
             stored, rows = root["renamed"].get(name, name), _chunk_rows(array)
             target = _create(place(stored), array.shape, array.dtype, rows, array.dimensions, about)
             for start in range(0, len(source), rows * _CHUNKS_AT_ONCE):
@@ -107,6 +108,19 @@ def write_shared(store: Store, root: dict[str, Any], place: Callable[[str], Any]
     }
     described = {name: _as_json(array) for name, array in made.items()}
     return json.dumps(layout.root(attributes, described | groups)).encode()
+
+
+def _legend(store: Store, name: str) -> dict[str, Any]:
+    """Say what an array's values mean. A `_FillValue` would have xarray turn classes to floats."""
+    about: dict[str, Any] = {}
+    field, classes = store.fields.get(name), store.attributes.get("classes", {}).get(name)
+    if field and field.nodata is not None and np.isfinite(field.nodata):
+        about["nodata"] = field.nodata
+    # In a column of several numbers, a class is a place and not a value.
+    if classes and (field or len(store[name].shape) == 1):
+        about["flag_values"] = list(range(len(classes)))
+        about["flag_meanings"] = " ".join("_".join(word.split()) or "none" for word in classes)
+    return about
 
 
 def _chunk_rows(array: Layout) -> int:
