@@ -139,6 +139,11 @@ def test_flags_override_a_config_whose_paths_are_its_own(tmp_path):
         ("size: 8\nsize: 9", "line 2: size is set twice"),
         ("size: [8", "line 1"),
         ("size: yes", "give a number"),
+        ("cache: 2023", "cache is 2023: it should be one path, in quotes."),
+        ("cluster: slurm", "cluster is slurm: it should be keys with values"),
+        ("band_factors: 2", "band_factors is 2: it should be keys with values"),
+        ("cluster: {jobqueue: {system: pbs, account: 12}}", "is 12: it should be text, in quotes."),
+        ("cluster: {jobqueue: {system: pbs, prologue: ml}}", "is ml: it should be a list, in"),
     ],
 )
 def test_a_bad_config_is_explained(job, cli, text, message):

@@ -31,6 +31,14 @@ CLUSTER_FLAGS = ("backend", "workers", "scheduler")
 # Without these, what is left of a job is not worth checking.
 _ESSENTIAL = ("layers", "area", "resolution", "date_column")
 _MAX_BYTES = 2**22
+# Pydantic's own words for these name Python's types.
+_WANTED = {
+    "string_type": "text, in quotes",
+    "path_type": "one path, in quotes",
+    "tuple_type": "a list, in square brackets",
+    "dict_type": "keys with values, as in {key: value}",
+    "model_type": "keys with values, as in {key: value}",
+}
 # YAML takes these for letters, where they indent a line, follow a key or a dash, or end a value.
 _ODD = "\u00a0\u2007\u202f"
 _ODD_SPACE = re.compile(
@@ -218,6 +226,8 @@ def _explain(place: tuple[str, ...], fault: Mapping[str, Any]) -> str:
         nearest = difflib.get_close_matches(place[-1].lower(), known, 1, 0)[0]
         return f"{name} is not a setting. The nearest is {known[nearest]}."
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if wanted := _WANTED.get(fault["type"]):
+        reason = f"it should be {wanted}"
     if not name:
         return f"{reason}."
     value = fault["input"]
