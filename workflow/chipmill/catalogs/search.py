@@ -127,9 +127,11 @@ class Search:
             raise InputError(self._nothing(client))
         items = [found[name] for name in sorted(found)]
         items = items if every else without_reprocessed(items, where)
+        dropped = len(found) - len(items)
         log.info(
-            "%s has %s of %s for the samples, less %d that were reprocessed.",
-            *(self.root, counted(len(found), "item"), self.collection, len(found) - len(items)),
+            "%s has %s of %s for the samples%s.",
+            *(self.root, counted(len(found), "item"), self.collection),
+            f", less {dropped:,} that were reprocessed" * bool(dropped),
         )
         return items
 
