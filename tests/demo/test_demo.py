@@ -4,6 +4,7 @@ import rasterio
 
 import chipmill
 from chipmill.demo import folder
+from chipmill.demo.materials import Cover
 from chipmill.errors import InputError
 
 
@@ -83,10 +84,8 @@ def test_the_demo_runs_the_real_job_and_a_rerun_changes_nothing(tmp_path, cli):
     assert ndvi.quantile(0.05)["forest"] > 0.7 and ndvi.quantile(0.95)["water"] < 0
 
     season = chipmill.open_store(tmp_path / "season.zarr")
-    assert (
-        season.rows.cloud_fraction.max() > 0.05
-        and np.quantile(season["tensors"][..., 3], 0.999) < 0.3
-    )
+    blue, is_town = season["tensors"][..., 3], season["cover"][..., 0] == Cover.BUILT_UP + 1
+    assert season.rows.cloud_fraction.max() > 0.05 and (blue[~is_town] > 0.25).mean() < 1e-4
     with (
         rasterio.open(tmp_path / "map.tif") as made,
         rasterio.open(tmp_path / "land_cover.tif") as true,

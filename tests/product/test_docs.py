@@ -49,6 +49,12 @@ def run(command, folder):
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
 
 
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    run(["chipmill", "demo"], folder := tmp_path_factory.mktemp("demo"))
+    return folder / "chipmill-demo"
+
+
 @pytest.mark.parametrize("program", list(programs()))
 def test_a_pages_snippets_run(program, tmp_path, request):
     for name in ("configs", "cluster", "examples"):
@@ -56,7 +62,7 @@ def test_a_pages_snippets_run(program, tmp_path, request):
     if re.search(r"\bdata/", program):
         (tmp_path / "data").symlink_to(request.getfixturevalue("shared_data"))
     if "chipmill-demo" in program:
-        run(["chipmill", "demo"], tmp_path)
+        shutil.copytree(request.getfixturevalue("demo"), tmp_path / "chipmill-demo")
     (tmp_path / "page.py").write_text(program, encoding="utf-8")
     run([sys.executable, "page.py"], tmp_path)
 

@@ -17,6 +17,7 @@ import typer
 
 from chipmill import console
 from chipmill.errors import ChipmillError, is_shortage, shortage
+from chipmill.runtime import limits
 
 _AREAS = ("demo", "run", "stores", "training", "datasets", "viewing", "doctor")
 
@@ -79,6 +80,11 @@ def run_command(args: Sequence[str]) -> int:
 def _failed(error: BaseException) -> int:
     if is_shortage(error) and not str(error).startswith("There is not enough"):
         error = shortage(error.__cause__ or error)
+    try:  # at the limit, libraries fail in all manner of ways
+        if not isinstance(error, ChipmillError):
+            limits.require_room()
+    except ChipmillError as cause:
+        error = cause
     if isinstance(error, ChipmillError):
         console.error(str(error))
         return error.exit_code

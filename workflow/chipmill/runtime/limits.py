@@ -65,13 +65,13 @@ def memory() -> int:
 
 def require_room() -> None:
     """Dask only logs a thread that it cannot start, and then waits for ever. So stop first."""
-    import psutil
-
-    if not hasattr(psutil, "RLIMIT_AS"):
+    if not (pages := _numbers(Path("/proc/self/statm"))):
         return
-    used = (process := psutil.Process()).memory_info()
-    for kind, size in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
-        if 0 < (limit := process.rlimit(kind)[0]) < size + _SPARE_BYTES:
+    import resource
+
+    for kind, used in (resource.RLIMIT_AS, pages[0]), (resource.RLIMIT_DATA, pages[5]):
+        limit = resource.getrlimit(kind)[0]
+        if 0 < limit < used * resource.getpagesize() + _SPARE_BYTES:
             raise shortage(f"the limit is {byte_size(limit)}")
 
 
