@@ -89,7 +89,7 @@ def test_only_another_datum_has_an_unknown_shift(crs, metres):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("megabytes", [200, 330, 400])
+@pytest.mark.parametrize("megabytes", [200, 330, 450])
 def test_a_run_that_is_short_of_memory_says_so(tmp_path, megabytes):
     flags = (
         "--points",

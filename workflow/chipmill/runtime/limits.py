@@ -63,7 +63,7 @@ def memory() -> int:
     return min(size for size in found if size > 0)
 
 
-def require_room() -> None:
+def require_room(spare: int = _SPARE_BYTES) -> None:
     """Dask only logs a thread that it cannot start, and then waits for ever. So stop first."""
     if not (pages := _numbers(Path("/proc/self/statm"))):
         return
@@ -71,7 +71,7 @@ def require_room() -> None:
 
     for kind, used in (resource.RLIMIT_AS, pages[0]), (resource.RLIMIT_DATA, pages[5]):
         limit = resource.getrlimit(kind)[0]
-        if 0 < limit < used * resource.getpagesize() + _SPARE_BYTES:
+        if 0 < limit < used * resource.getpagesize() + spare:
             raise shortage(f"the limit is {byte_size(limit)}")
 
 

@@ -26,6 +26,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# With less under `ulimit`, the libraries crash as they load.
+_BYTES_TO_START = 300 * 10**6
+
 
 class Runtime:
     """Runs tasks, on a cluster that starts when it is first needed and ends with the block.
@@ -37,6 +40,7 @@ class Runtime:
     def __init__(
         self, settings: ClusterSettings, client: Any = None, *, threaded: bool = False
     ) -> None:
+        limits.require_room(_BYTES_TO_START)
         self._settings, self._client, self._threaded = settings, client, threaded
         self._external = client is not None or settings.scheduler is not None
         self._stack = ExitStack()
