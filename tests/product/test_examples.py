@@ -23,7 +23,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def test_polygons_become_a_model_and_a_map(shared_data, tmp_path):
     folder = shared_data / "slovenia"
     scene, polygons = folder / "scene.tif", f"{folder}/land_cover.gpkg:LULC_ID"
-    runpy.run_path(EXAMPLES / "segmentation.py")["main"](
+    runpy.run_path(str(EXAMPLES / "segmentation.py"))["main"](
         scene, scene, polygons, tmp_path / "map.tif"
     )
     with (
@@ -62,13 +62,13 @@ def test_fields_are_classified_by_their_series(tmp_path):
         "2023-04/2023-07",
         tmp_path / "out.gpkg",
     )
-    assert runpy.run_path(EXAMPLES / "crops.py")["main"](*job) == 1
+    assert runpy.run_path(str(EXAMPLES / "crops.py"))["main"](*job) == 1
     rows = gpd.read_file(tmp_path / "out.gpkg")
     assert [sorted(set(crops))[guess] for guess in rows.guess] == list(crops)
 
 
 def test_the_inputs_of_prithvi_and_clay_have_their_scale_dates_and_places(tmp_path, client):
-    models = runpy.run_path(EXAMPLES / "foundation_models.py")
+    models = runpy.run_path(str(EXAMPLES / "foundation_models.py"))
     tile = random_tile(bands=tuple(models["CLAY"]), shape=(48, 48))
     tile.write_flat(tmp_path / "scenes")  # taken on 2019-06-14, a Friday of week 24, at 11:21
     points = pd.DataFrame({"x": [WEST + 100], "y": [NORTH - 200]})
@@ -118,7 +118,7 @@ def test_dali_makes_augmented_views(tmp_path, client, kind, device):
         )
         field, white = "image", 255
     figures = chipmill.stats(store, scaled=True, save=False)
-    make = runpy.run_path(EXAMPLES / "dali_views.py")["views_pipeline"]
+    make = runpy.run_path(str(EXAMPLES / "dali_views.py"))["views_pipeline"]
     still = {"area": (1, 1), "aspect": 1, "flip": 0, "jitter": 0, "gray": 0}
 
     def views(**options):
