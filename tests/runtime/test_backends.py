@@ -190,8 +190,3 @@ def test_a_job_asks_for_its_gpus_unless_a_directive_does(system, directive, expe
 def test_a_line_break_never_reaches_a_jobs_script(key):
     with pytest.raises(ValueError, match=f"(?s){key}.*line break"):
         JobQueueSettings(system="slurm", **{key: ["a\nb"] if key == "directives" else "a\rb"})
-
-
-def test_a_queues_settings_may_be_typed_plainly():
-    queue = JobQueueSettings(system="slurm", account=1234, directives="--exclusive", prologue="ls")
-    assert (queue.account, queue.directives, queue.prologue) == ("1234", ("--exclusive",), ("ls",))

@@ -14,7 +14,7 @@ Backend = Literal["cpu", "cuda"]
 class JobQueueSettings(BaseModel):
     """Batch jobs that the run submits, and that bring its workers."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
     system: Literal["slurm", "pbs"] = Field(description="The batch system.")
     jobs: int = Field(1, ge=1, description="Jobs to keep queued or running, at most.")
@@ -44,11 +44,6 @@ class JobQueueSettings(BaseModel):
         Path("chipmill-logs"),
         description="A folder that the nodes share, for the jobs' logs and the run's TLS key.",
     )
-
-    @field_validator("directives", "prologue", mode="before")
-    @classmethod
-    def _listed(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
 
     @field_validator("queue", "account", "interface", "python", "directives")
     @classmethod
