@@ -19,6 +19,8 @@ from support import series
 from support.tiles import BANDS, random_tile, store_bytes
 from support.warping import write
 
+pytestmark = pytest.mark.slow
+
 WEST, NORTH = series.WEST, series.NORTH
 
 

@@ -13,6 +13,8 @@ from chipmill.views.spectra import spectral_table
 from support.ground import BANDS, DN, SCL, SIDE, chips
 from support.imagery import write_tif
 
+pytestmark = pytest.mark.slow
+
 NAMES = [*BANDS, "SCL"]
 HOLE = np.zeros((SIDE, SIDE), bool)
 HOLE[:48, :32] = True

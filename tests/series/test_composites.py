@@ -18,6 +18,8 @@ from chipmill.rasters.blocks import BlockReader
 from support.series import NORTH, WEST, Shot, composites, random_shots
 from support.warping import write
 
+pytestmark = pytest.mark.slow
+
 METHODS = ("best", "fill", "median", "medoid")
 MONTHS = {"dates": "2023-03/2023-06", "every": "1M"}
 
