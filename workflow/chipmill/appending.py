@@ -79,7 +79,10 @@ def plan_addition(job: Job, old: Store, runtime: Runtime | None) -> Addition:
     if area:
         samples = job.plan_of(samples, area, []).samples
     is_new = samples.seq >= len(old)
-    _check_old_rows(old, samples, is_new, area is not None)
+    kept, table, inputs = samples.only(~is_new), user_table(samples), run.sample_stamps(samples)
+    if area and inputs != old.attributes["inputs"]:
+        raise InputError(f"--append adds layers to an area, but {old.path} covers other ground.")
+    _check_old_rows(old, kept, table)
     new = replace(samples.only(is_new), seq=samples.seq[is_new] - len(old))
     sources = _sources(job, old, before, samples, new)
     known = {layer.name: layer for layer in before.layers}
@@ -105,30 +108,28 @@ def plan_addition(job: Job, old: Store, runtime: Runtime | None) -> Addition:
     return Addition(
         old=old,
         rows=rows,
-        layers=appended.on_old_rows(old, samples.only(~is_new), fresh, served) if fresh else None,
+        layers=appended.on_old_rows(old, kept, fresh, served) if fresh else None,
         recipe=recipe,
-        inputs=run.sample_stamps(samples),
-        table=user_table(samples),
+        inputs=inputs,
+        table=table,
     )
 
 
-def _check_old_rows(old: Store, samples: Samples, is_new: Any, is_area: bool) -> None:
+def _check_old_rows(old: Store, kept: Samples, table: pa.Table) -> None:
     lead = f"--append takes the table that made {old.path}, grown at its end, but "
-    stamps, kept = old.attributes["inputs"], samples.only(~is_new)
-    if is_area and run.sample_stamps(samples) != stamps:
-        raise InputError(f"--append adds layers to an area, but {old.path} covers other ground.")
+    stamps = old.attributes["inputs"]
     if len(kept.seq) < (had := int((old["status"][:] != Status.UNUSED).sum())):
         raise InputError(f"{lead}it has only {len(kept.seq):,} of those {counted(had, 'row')}.")
     if len(kept.seq) > had:
         raise InputError(f"{lead}it has new rows whose SEQ is under {len(old):,}.")
-    before, now = old.table(), user_table(samples).slice(0, len(old))
+    before, now = old.table(), table.slice(0, len(old))
     if gone := [name for name in before.column_names if name not in now.column_names]:
         raise InputError(f"{lead}it lacks the column {gone[0]}.")
     if changed := changed_columns(before, now.select(before.column_names)):
         seq = first_change(before[changed[0]], now[changed[0]])
-        was, cell = (table[changed[0]][seq].as_py() for table in (before, now))
+        was, cell = (each[changed[0]][seq].as_py() for each in (before, now))
         raise InputError(f"{lead}{changed[0]} of SEQ {seq} was {was!r} and is now {cell!r}.")
-    if samples.shapes is not None and FOOTPRINT not in old.fields:
+    if kept.shapes is not None and FOOTPRINT not in old.fields:
         raise InputError(
             f"{old.path} was made from points alone, so it has no {FOOTPRINT} for the table's "
             "shapes. Give their centres as points, or cut all the rows anew."
