@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from dataclasses import dataclass
@@ -6,6 +7,22 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            if item.function in seen:
+                item.add_marker("slow")
+            seen.add(item.function)
+
+
+def pytest_collection_finish():
+    """Collect garbage as seldom as the command does."""
+    gc.set_threshold(50_000)
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -18,12 +35,15 @@ def shared_data():
 
 @pytest.fixture(scope="session")
 def client():
+    import dask
     from distributed import Client, LocalCluster
 
     logging.getLogger("distributed.worker").setLevel(logging.WARNING)
 
-    with (
-        LocalCluster(
+    # These workers share the tests' process, where Dask's profiler and clock would take the GIL.
+    idle = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"}
+    with dask.config.set(idle):
+        cluster = LocalCluster(
             n_workers=2,
             threads_per_worker=1,
             processes=False,
@@ -31,9 +51,8 @@ def client():
             host="127.0.0.1",
             dashboard_address="127.0.0.1:0",
             memory_limit=0,
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+        )
+    with cluster, Client(cluster, set_as_default=False) as client:
         yield client
 
 

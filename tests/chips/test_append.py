@@ -19,7 +19,7 @@ from support import series
 from support.tiles import BANDS, random_tile, store_bytes
 from support.warping import write
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 
 WEST, NORTH = series.WEST, series.NORTH
 

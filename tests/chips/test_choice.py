@@ -79,6 +79,7 @@ def test_data_then_cloud_then_date_then_id_whatever_the_order(tmp_path, extract,
     assert "Of 4 scenes" in row["why"] and "newest" in row["why"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dates", "expected"),
     [("2023-06-10/2023-06-10", [1] * 4), ("2023-06-16/..", [3] * 4), ("2023-06", [1, 1, 3, 4])],
@@ -129,6 +130,7 @@ def test_points_worldwide_in_one_run(tmp_path, extract):
     assert store.run["lines"] == {"uncovered": "line 7", "no_coordinates": "line 8"}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("crs", ["EPSG:4326", "EPSG:3857", "EPSG:27700"])
 def test_the_index_finds_what_projecting_every_point_finds(crs):
     rng = np.random.default_rng(0)

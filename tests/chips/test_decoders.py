@@ -54,6 +54,7 @@ def test_scl_that_is_kept_in_part_gives_the_same_store(tmp_path, client, monkeyp
     assert store_bytes(tmp_path / "whole.zarr") == store_bytes(tmp_path / "parts.zarr")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("side", "scale"), [(10**6, "raw"), pytest.param(60_000, "percentile", marks=pytest.mark.slow)]
 )

@@ -13,7 +13,7 @@ from chipmill.views.spectra import spectral_table
 from support.ground import BANDS, DN, SCL, SIDE, chips
 from support.imagery import write_tif
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 
 NAMES = [*BANDS, "SCL"]
 HOLE = np.zeros((SIDE, SIDE), bool)

@@ -50,6 +50,7 @@ def flat_tile(value, **options):
     return Tile(layers, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(24))
 def test_any_job_equals_the_reference(tmp_path, extract, seed):
     rng = np.random.default_rng(seed)
@@ -88,6 +89,7 @@ def test_any_job_equals_the_reference(tmp_path, extract, seed):
     same(store["cloud_fraction"][seq], cloud.astype(np.float32))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["safe", "flat"])
 def test_chips_across_block_borders_in_mixed_resolutions(
     tmp_path, extract, where, simulated, reads, kind
@@ -177,6 +179,7 @@ def test_a_config_sets_factors_and_fixed_thresholds_by_band(tmp_path, extract):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("vegetation", "raw", "options", "expected"),
     [
@@ -198,6 +201,7 @@ def test_when_a_scene_falls_back(tmp_path, extract, caplog, vegetation, raw, opt
     assert bool(entry["fallback"]) == ("fallback" in caplog.text) == (expected == 4500)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scale", ["percentile", "reflectance"])
 @pytest.mark.parametrize(
     ("raw", "offset", "advice"),
@@ -220,6 +224,7 @@ def test_pixel_sizes_must_agree_unless_allowed(tmp_path, extract):
     assert store["tensors"][:, 0, 0, 0].tolist() == [25, 25]
 
 
+@pytest.mark.slow
 def test_many_shards_and_runs_of_seq_keep_every_row_in_place(tmp_path, extract, simulated):
     if simulated:
         pytest.skip("five million pixels are too many for the simulator")

@@ -46,6 +46,7 @@ def test_a_rerun_says_that_all_is_done(job, run, reads, caplog, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.zarr", "points.csv", "scenes"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("keep", [0, 0.6])
 def test_an_unreadable_tile_stops_no_other_and_alone_is_done_again(job, run, reads, tmp_path, keep):
     clean = store_bytes(run("clean.zarr").path)
@@ -178,6 +179,7 @@ def test_a_changed_byte_fails_the_manifests_checksum(tmp_path, client):
         chipmill.extract(job.points, None, tmp_path / "out.zarr", client=client)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "change",
     [{"factor": 2}, {"percentile": 90}, {"clip": True}, {"dtype": "uint8"}, {"scale": "raw"}],
@@ -190,6 +192,7 @@ def test_with_a_cache_another_scaling_decodes_nothing(run, reads, tmp_path, chan
     assert store_bytes(cached.path) == store_bytes(run("fresh.zarr", **change).path)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "change", [{"mask_classes": 5}, {"size": 15}, {"bands": BANDS[::-1]}, {"compat": "notebook"}]
 )

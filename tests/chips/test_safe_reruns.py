@@ -22,6 +22,8 @@ from chipmill.store.verify import verify
 from support import reference
 from support.tiles import notebook_job, random_tile, store_bytes, write_csv
 
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
+
 
 @pytest.fixture
 def run(job, tmp_path, client):

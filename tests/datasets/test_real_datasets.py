@@ -178,6 +178,7 @@ def test_hdrnet_records_have_their_default_white_levels(imported, shared_data):
             same(store[name][seq], expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "source"),
     [

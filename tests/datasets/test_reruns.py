@@ -84,6 +84,7 @@ def test_a_cluster_gives_the_same_bytes_and_the_source_is_untouched(source, clie
     assert before == {path: path.stat().st_mtime_ns for path in (source, *source.rglob("*"))}
 
 
+@pytest.mark.slow
 def test_an_npz_is_streamed(tmp_path):
     np.savez_compressed(tmp_path / "big.npz", tensors=np.ones((40_000, 16, 16, 4), np.float32))
     tracemalloc.start()

@@ -185,12 +185,14 @@ def fuzz_header(folder, name, count):
     assert 0 < read < count
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("count", [100, pytest.param(700, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["plain.jp2", "tlm.jp2", "small-blocks.jp2"])
 def test_a_mutated_index_gives_an_error_or_the_right_pixels(tmp_path, name, count):
     fuzz_index(tmp_path, name, count)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("count", [60, pytest.param(250, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["tlm.jp2", "deflate.tif", "big.tif"])
 def test_a_mutated_header_gives_an_error_or_what_gdal_reads(tmp_path, name, count):

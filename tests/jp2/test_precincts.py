@@ -30,6 +30,7 @@ def is_indexed(raster):
         return reader.codestream(windows(raster)[0]) is not None
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(40))
 def test_wanted_cells_are_exact_in_any_layout(always_thin, tmp_path, seed):
     random = np.random.default_rng(seed)
@@ -107,6 +108,7 @@ def test_threads_share_a_reader(always_thin, tmp_path):
         list(pool.map(lambda job: assert_exact(reader, *job), jobs))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("options", "indexed"),
     [

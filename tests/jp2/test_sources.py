@@ -110,6 +110,7 @@ def test_members_of_a_zip_are_exact(tmp_path, method):
         assert_all_exact(replace(describe(path), file=file), pixels)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [

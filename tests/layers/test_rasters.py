@@ -39,6 +39,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "_SIDE", 32)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(14))
 def test_warped_values_are_those_of_an_exact_reference(cut, tmp_path, seed, small_blocks):
     rng = np.random.default_rng(seed)
@@ -125,6 +126,7 @@ def test_a_chip_may_cross_the_antimeridian_of_a_global_raster(cut, tmp_path, wes
     assert store.rows.epsg.tolist() == [32760, 32601, 32631, 32719, 32661]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dtype", "stated", "flag", "expected"),
     [
@@ -168,6 +170,7 @@ def test_layers_lie_on_the_frames_of_the_scenes(cut, tmp_path):
     assert store.to_xarray().dem.dims == ("seq", "y", "x", "dem_band")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("resampling", ["nearest", "bilinear"])
 @pytest.mark.parametrize("frames", [{}, {"resolution": 7}, {"resolution": 25, "chip_crs": 3035}])
 @pytest.mark.parametrize("safe", [False, True])

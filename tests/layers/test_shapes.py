@@ -38,6 +38,7 @@ def burned(frame, values, store, rows=None):
     return found
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "crs"), [("f.gpkg", 32630), ("f.geojson", 4326), ("f.shp", 3035), ("f.parquet", 3857)]
 )
@@ -96,6 +97,7 @@ def test_bad_vectors_are_refused(cut, tmp_path):
         cut(**job, label=f"k={tmp_path}/f.shp")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["f.gpkg", "f.geojson", "wkt.csv", None])
 def test_polygons_and_lines_are_samples_with_a_footprint(cut, tmp_path, name, caplog):
     tile = random_tile()

@@ -185,6 +185,7 @@ def test_the_other_commands_take_layers(area, cli, tmp_path):
     assert len(area.show([0]).axes) == 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
 def test_64_bit_predictions_make_a_map(points, tmp_path, dtype):
     classes = np.array([2**53 - 1, 3, 0, 2**60 + 1], dtype)

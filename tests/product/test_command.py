@@ -67,6 +67,7 @@ def test_all_faults_are_reported_together_before_any_work(job, cli, tmp_path):
     assert "Traceback" not in result.err and not list(tmp_path.glob("o.zarr*"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -130,6 +131,7 @@ def test_flags_override_a_config_whose_paths_are_its_own(tmp_path):
     assert cluster.scheduler == str(tmp_path / "dask.json")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -152,6 +154,7 @@ def test_a_bad_config_is_explained(job, cli, text, message):
     assert result.code == 2 and message in result.err
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda f: f.name)
 def test_every_shipped_config_runs(job, client, file):
     assert not load_config(file, {}).problems

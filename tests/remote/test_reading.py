@@ -54,6 +54,7 @@ def expected(scenes=1):
     ] * scenes
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [
@@ -85,6 +86,8 @@ def test_remote_jp2_is_right_and_fetches_a_part(server, cut, tmp_path):
     assert server.sent < tile.files["B04"].stat().st_size * 0.8
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(("connections", "least"), [(None, 24), (4, 3), (1, 1)])
 def test_requests_overlap_across_scenes_up_to_the_limit(server, chips, connections, least):
     count = 2 if connections == 1 else 8
@@ -96,6 +99,7 @@ def test_requests_overlap_across_scenes_up_to_the_limit(server, chips, connectio
     assert least <= server.most_open <= (connections or 64)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("compress", ["deflate", "lzw"])
 @pytest.mark.parametrize("after", [1, 3])
 def test_a_file_that_is_replaced_during_the_run_is_refused(server, chips, compress, after):

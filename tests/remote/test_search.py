@@ -75,6 +75,7 @@ def holds_no_secret(folder):
     return not any(b"s3cr3t" in text for text in texts)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("how", [{}, {"merges": True}, {"method": "GET"}, {"filters": False}])
 def test_every_page_is_followed_and_only_what_fits_is_opened(cut, server, api, shots, how):
     vars(api).update(how)
@@ -237,6 +238,7 @@ def test_an_append_searches_for_its_rows_and_a_layer_may_have_nothing_there(
         cut(X, Y, scenes=pystac.ItemCollection([]))
 
 
+@pytest.mark.slow
 def test_scattered_points_make_a_bounded_number_of_compact_queries():
     rng = np.random.default_rng(0)
     lon, lat = rng.uniform(-180, 180, 20_000), rng.uniform(-60, 75, 20_000)
@@ -309,6 +311,7 @@ def test_providers_know_their_address_offset_and_limit(shared_data, monkeypatch)
     assert network.connections(found["cdse"].file) == 4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("flags", "code", "fault"),
     [
@@ -405,6 +408,7 @@ def test_a_layer_names_its_collection_after_its_api(given, source, collection):
     assert (layer.source, layer.collection) == (source, collection)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("method", ["GET", "POST"])
 def test_the_apis_password_and_key_go_with_every_page(cut, server, api, shots, method):
     def guarded(handler, name):
@@ -440,6 +444,7 @@ def test_a_next_link_may_have_a_null_body_and_lists_in_its_headers(cut, server, 
         cut(X, Y, stac=api.url, **JOB)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("count", [{"numberMatched": 7}, {"context": {"matched": 7}}])
 @pytest.mark.parametrize("held", [2, 7])
 def test_pages_that_end_short_of_the_count_are_warned_of(cut, api, caplog, count, held):
@@ -448,6 +453,7 @@ def test_pages_that_end_short_of_the_count_are_warned_of(cut, api, caplog, count
     assert (f"counts 7 items for a query, but its pages held {held}" in caplog.text) == (held < 7)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "href", ["/B04.tif", "http://127.0.0.1/a b.tif", "/vsicurl/http://127.0.0.1/a"]
 )

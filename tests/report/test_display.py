@@ -55,6 +55,7 @@ def test_show_refuses_what_it_cannot_draw(store, rows, options, message):
         store.show(rows, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [

@@ -120,6 +120,7 @@ def test_classes_are_counted_in_each_split(page):
     assert after(page.text["splits"], "wood", 4) == ["27", "9", "9", "0"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("crs", "west"), [("EPSG:32631", 500_000), ("EPSG:32760", 815_000)])
 def test_points_lie_where_they_belong_even_across_180_degrees(tmp_path, crs, west):
     north = 8_100_000 if "327" in crs else 6_000_000

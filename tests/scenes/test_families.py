@@ -32,6 +32,7 @@ def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dtype", "unit", "within"), [("uint8", 255, 2e-3), ("uint16", 65_535, 1e-5), ("float32", 1, 0)]
 )
@@ -46,6 +47,7 @@ def test_the_browsers_scale_follows_from_its_type(
     assert warnings(caplog) == []
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("dtype", "unit"), [("uint8", 255), ("uint16", 65_535), ("float32", 1)])
 @pytest.mark.parametrize("flags", [{}, {"offset": 0}])
 def test_pixels_off_the_assumed_scale_name_the_flag(
@@ -87,6 +89,7 @@ def write_landsat(folder, satellite="LC08", pattern=None):
     return pixels, flags
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("satellite", ["LC08", "LC09", "LE07", "LT05"])
 def test_landsat_has_its_own_bands_scale_and_clouds(tmp_path, cut_ground, caplog, satellite):
     write_landsat(tmp_path / "scenes", satellite)
@@ -101,6 +104,7 @@ def test_landsat_has_its_own_bands_scale_and_clouds(tmp_path, cut_ground, caplog
     assert warnings(caplog) == []
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("satellite", "bands", "wanted"),
     [
@@ -256,6 +260,7 @@ def write_pieces(folder, image, cuts, pattern="export-{:010}-{:010}.tif", **prof
             write_tif(path, pixels, transform=grid(top, left), **profile)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("cuts", [(48, 48), (50, 77)])
 @pytest.mark.parametrize("dtype", ["uint16", "float32"])
 @pytest.mark.parametrize("layout", ["stack", "bands", "zip"])
@@ -331,6 +336,7 @@ STATED = (
 )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("path", "metadata", "tags"),
     [

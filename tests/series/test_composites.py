@@ -18,7 +18,7 @@ from chipmill.rasters.blocks import BlockReader
 from support.series import NORTH, WEST, Shot, composites, random_shots
 from support.warping import write
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 
 METHODS = ("best", "fill", "median", "medoid")
 MONTHS = {"dates": "2023-03/2023-06", "every": "1M"}

@@ -36,6 +36,7 @@ def test_cudf_returns_what_the_cpu_reader_returns(tmp_path, text):
     assert cells.equals(parse_on_cpu(path, dialect))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("last", "rows"),
     [

@@ -59,6 +59,7 @@ def random_table(rng):
     return gzip.compress(content, mtime=0) if rng.random() < 0.2 else content, expected
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(4))
 def test_any_dialect_is_read_back_exactly(read, seed):
     rng = random.Random(seed)
@@ -73,6 +74,7 @@ def test_any_dialect_is_read_back_exactly(read, seed):
         assert points.problems == ()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(4))
 def test_a_damaged_table_gives_points_or_a_message(read, seed):
     rng = random.Random(seed)

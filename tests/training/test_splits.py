@@ -96,6 +96,7 @@ def test_a_datasets_own_split_is_replaced_only_on_request(tmp_path, caplog):
     assert chipmill.split(store, replace=True)["val"] == 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("lon", "lat", "systems", "pixels", "block"),
     [

@@ -8,7 +8,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import PurePosixPath
@@ -32,6 +31,7 @@ from chipmill.model.steps import SAME_PASS
 from chipmill.rasters import files
 from chipmill.rasters.gdal import open_header
 from chipmill.rasters.headers import crs_name, raster_of, require_place
+from chipmill.rasters.network import waiting_pool
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +71,7 @@ def open_captures(layer: Layer, listed: Sequence[Listed]) -> tuple[Layer, list[C
         except ReadError as error:
             return str(error)
 
-    with ThreadPoolExecutor(_READERS) as pool:
-        found = list(pool.map(opened, listed))
+    found = list(waiting_pool("opening", _READERS).map(opened, listed))
     if problems := [each for each in found if isinstance(each, str)]:
         raise InputError(*problems)
     tiles = [each for each in found if isinstance(each, _Tile) and each.channels]

@@ -70,12 +70,15 @@ def share_among(processes: int) -> None:
 
 
 def waiting_pool(kind: str, threads: int = MOST_CONNECTIONS) -> ThreadPoolExecutor:
-    """Return threads to wait on servers with. A kind's work never waits for its own kind's."""
+    """Return threads to wait on servers and disks. A kind's work never waits for its own kind's.
+
+    They last, since a thread's first call to GDAL costs it 25 ms.
+    """
     with _making:
         return _threads(kind, threads, os.getpid())
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=16)
 def _threads(kind: str, count: int, _process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, f"chipmill-{kind}")
 

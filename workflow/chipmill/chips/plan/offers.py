@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TYPE_CHECKING
@@ -20,7 +19,7 @@ from chipmill.model.samples import Samples
 from chipmill.model.scene import Access, Scene
 from chipmill.model.steps import Steps
 from chipmill.progress import counted
-from chipmill.rasters.network import CONNECTIONS
+from chipmill.rasters.network import CONNECTIONS, waiting_pool
 
 if TYPE_CHECKING:
     from chipmill.catalogs.queries import Whereabouts
@@ -124,8 +123,8 @@ def _open_within_dates(
 
     every = not products or (first is None and last is None)
     unknown = [p for p in products if every or not p.date_is_stated or within(p.acquired)]
-    with ThreadPoolExecutor(CONNECTIONS if any(p.remote for p in unknown) else _READERS) as pool:
-        found = list(pool.map(opened, unknown))
+    threads = CONNECTIONS if any(p.remote for p in unknown) else _READERS
+    found = list(waiting_pool("opening", threads).map(opened, unknown))
     if every:
         return found
     times = {p.id: p.acquired for p in products} | {scene.id: scene.acquired for scene in found}
