@@ -3,6 +3,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import geopandas as gpd
 import numpy as np
 import pandas as pd
 import pytest
@@ -177,3 +178,33 @@ def test_columns_lose_no_fraction_of_a_second_and_fit_netcdf(tmp_path):
     np.testing.assert_array_equal(data.seen, times)
     np.testing.assert_array_equal(data.half.values, [0.5, 2], strict=True)
     assert data[f"{'a' * 59}_"].values.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.parquet", "a.gpkg"])
+@pytest.mark.parametrize("mark", ".,")
+def test_numbers_leave_as_numbers_and_ids_as_text(tmp_path, client, name, mark):
+    tile = random_tile()
+    tile.write_flat(tmp_path / "scenes")
+    x, y = tile.points(3)
+    cells = {
+        "x": [f"{each:.1f}" for each in x],
+        "y": [f"{each:.1f}" for each in y],
+        "height": ["2", "2.0", "1.50"],
+        "trees": ["4", "5", "-6"],
+        "plot": ["1.1", "1.10", "1.2"],
+        "code": ["007", "7", "8"],
+    }
+    lines = [
+        ";".join(row).replace(".", mark) for row in (cells, *zip(*cells.values(), strict=True))
+    ]
+    (points := tmp_path / "points.csv").write_text("\n".join(lines))
+    store = chipmill.extract(
+        points, tmp_path / "scenes", tmp_path / "s", crs=tile.crs, client=client
+    )
+    path = chipmill.export(store, tmp_path / name)
+    read = {"a.parquet": pd.read_parquet, "a.gpkg": gpd.read_file}.get(name)
+    data = read(path) if read else xarray.open_zarr(path, chunks=None)
+    assert data["height"].values.tolist() == [2, 2, 1.5]
+    assert data["trees"].values.tolist() == [4, 5, -6]
+    assert data["plot"].values.tolist() == [each.replace(".", mark) for each in cells["plot"]]
+    assert data["code"].values.tolist() == cells["code"]

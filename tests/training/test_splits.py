@@ -258,6 +258,20 @@ def test_like_says_that_its_rule_needs_a_column(tmp_path, key):
     assert (new["split"][:] == old["split"][:]).all()
 
 
+def test_beside_like_even_a_usual_value_overrides_the_rule(tmp_path, cli):
+    old = plain(tmp_path / "old", 20, table={"id": list(range(20))})
+    new = plain(tmp_path / "new", 200, table={"id": list(range(200))})
+    chipmill.split(old, (0.9, 0.05, 0.05), seed=7)
+    assert chipmill.split(new, like=old)["train"] == 180
+    seeded = new["split"][:].copy()
+    assert chipmill.split(new, (0.6, 0.2, 0.2), like=old)["train"] == 120
+    chipmill.split(new, like=old, seed=42)
+    assert (new["split"][:] != seeded).any()
+    for flags, train in ((), 180), (("--fractions", "0.6,0.2,0.2"), 120):
+        printed = cli("split", new.path, "--like", old.path, "--json", *flags).out
+        assert json.loads(printed)["train"] == train
+
+
 def test_like_warns_of_groups_that_the_old_split_parts(tmp_path, caplog):
     table = {"id": list(range(6)), "farm": list("aabbcc")}
     table["part"] = ["train", "test", "val", "val", "train", ""]

@@ -44,6 +44,10 @@ class ReadError(WorkError):
     """A source file is damaged or cannot be reached."""
 
 
+class Shortage(WorkError):
+    """Memory has run out."""
+
+
 def bullets(lines: Sequence[str]) -> str:
     """List the first lines for a message, and count the rest."""
     shown = [f"  - {line}" for line in lines[:_MOST_SHOWN]]
@@ -83,8 +87,8 @@ def is_shortage(error: BaseException | None) -> bool:
     return False
 
 
-def shortage(detail: object = "") -> WorkError:
-    return WorkError(
+def shortage(detail: object = "") -> Shortage:
+    return Shortage(
         f"There is not enough memory{f' ({detail})' * bool(str(detail))}. Allow 1 GB for the run "
         "and 1 GB for each worker; see `ulimit -a` and the batch job's limit, or lower "
         "--workers. Finished work is kept."

@@ -16,7 +16,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from chipmill import console
-from chipmill.errors import ChipmillError, is_shortage, shortage
+from chipmill.errors import ChipmillError, Shortage, is_shortage, shortage
 from chipmill.runtime import limits
 
 _AREAS = ("demo", "run", "stores", "training", "datasets", "viewing", "doctor")
@@ -78,7 +78,7 @@ def run_command(args: Sequence[str]) -> int:
 
 
 def _failed(error: BaseException) -> int:
-    if is_shortage(error) and not str(error).startswith("There is not enough"):
+    if is_shortage(error) and not isinstance(error, Shortage):
         error = shortage(error.__cause__ or error)
     try:  # at the limit, libraries fail in all manner of ways
         if not isinstance(error, ChipmillError):

@@ -23,6 +23,7 @@ def register(app: typer.Typer) -> None:
 
 
 def split(
+    context: typer.Context,
     store: Annotated[str, typer.Argument(help="The store to split.")],
     fractions: Annotated[str, typer.Option(help="Of train, val and test.")] = "0.6,0.2,0.2",
     seed: Annotated[int, typer.Option(help="The same seed gives the same split.")] = 42,
@@ -57,11 +58,12 @@ def split(
         raise InputError(
             f"--fractions: {fractions!r} is not a list of numbers. Write it as 0.7,0.2,0.1."
         ) from None
+    given: dict[str, Any] = {"fractions": shares, "seed": seed, "subset": subset}
+    sources = {name: getattr(context.get_parameter_source(name), "name", "") for name in given}
     counts = splits.split(
-        *(store, shares),
-        seed=seed,
+        store,
+        **{name: value for name, value in given.items() if sources[name] != "DEFAULT"},
         block=block,
-        subset=subset,
         replace=replace,
         like=like,
         group=group,

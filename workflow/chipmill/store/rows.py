@@ -105,7 +105,7 @@ def _readable(values: Array, words: dict[int, str] | None) -> Any:
 def typed(column: pa.Array, *, exact: bool = False) -> pa.Array | None:
     """Return a user's column as numbers if it holds nothing else, or as text, if it can be either.
 
-    With `exact`, whole numbers that a float would round stay text.
+    With `exact`, ids that floats would merge stay text: long whole numbers, or 1.1 beside 1.10.
     """
     import pyarrow as pa
     import pyarrow.compute as pc
@@ -126,4 +126,8 @@ def typed(column: pa.Array, *, exact: bool = False) -> pa.Array | None:
         return figures.cast(pa.int64())
     if exact and pc.any(pc.match_substring_regex(figures, r"^-?\d{16,}$")).as_py():
         return text
+    if exact:
+        fractions = pc.unique(figures.filter(pc.match_substring_regex(figures, r"\.\d*[1-9]0*$")))
+        if len(pc.unique(pc.utf8_rtrim(fractions, "0"))) < len(fractions):
+            return text
     return figures.cast(pa.float64())

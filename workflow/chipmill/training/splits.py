@@ -32,8 +32,13 @@ log = logging.getLogger(__name__)
 
 How = dict[str, Any]  # a split's rule, as the store records it
 
-_FRACTIONS, _SEED = (0.6, 0.2, 0.2), 42
-_USUAL: How = {"fractions": list(_FRACTIONS), "seed": _SEED, "subset": 1.0}
+
+class _Seed(int):
+    """Python has one 42, and the default must be told from the user's."""
+
+
+_FRACTIONS, _SEED, _SUBSET = (0.6, 0.2, 0.2), _Seed(42), 1.0
+_USUAL: How = {"fractions": list(_FRACTIONS), "seed": int(_SEED), "subset": _SUBSET}
 _WORDS = {
     Split.TRAIN: ("train", "training"),
     Split.VAL: ("val", "valid", "validation", "dev"),
@@ -49,7 +54,7 @@ def split(
     *,
     seed: int = _SEED,
     block: float | None = None,
-    subset: float = 1.0,
+    subset: float = _SUBSET,
     replace: bool = False,
     like: StoreLike | None = None,
     group: str | None = None,
@@ -69,7 +74,10 @@ def split(
         stratify: Divide each class of this column by the fractions.
         column: Take each row's part from this column.
     """
-    shares, seed = _checked(fractions, block, subset), whole_number("seed", seed, 0)
+    # Beside another store's rule, even a usual value is a wish.
+    unsaid = fractions is _FRACTIONS, seed is _SEED, subset is _SUBSET
+    said = {key for key, default in zip(_USUAL, unsaid, strict=True) if not default}
+    shares, seed = _checked(fractions, block, subset), int(whole_number("seed", seed, 0))
     for name, given in ("group", group), ("stratify", stratify), ("column", column):
         if not isinstance(given, str | None):
             raise wrong_kind(name, "the name of a column", given)
@@ -94,7 +102,7 @@ def split(
     codes, how = np.full(len(store), FREE, np.uint8), _USUAL | asked
     if like is not None:
         codes, rule = _inherited(store, opened(like))
-        how = _USUAL | rule | asked
+        how = _USUAL | rule | {key: _USUAL[key] for key in said} | asked
         for key in {"group", "stratify"} & rule.keys() - asked.keys():
             if rule[key] not in (*store.columns, *store.table_columns, *store.rows):
                 raise InputError(

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from chipmill.datasets.exporters.columns import exported
 from chipmill.errors import InputError, WorkError
 from chipmill.model.arrays import Array
 from chipmill.progress import phase
 from chipmill.store import layout
 from chipmill.store.layout import Layout
 from chipmill.store.reading import Store, own_nodes
-from chipmill.store.rows import our_names, shown_names, typed
+from chipmill.store.rows import our_names, shown_names
 from chipmill.store.writing import ShardFile
 
 _CHUNK_BYTES, _CHUNKS_AT_ONCE = 2**22, 16
@@ -198,11 +198,8 @@ def _column(store: Store, name: str) -> tuple[Array, dict[str, Any]] | None:
         if np.array_equal(seconds := times.astype("M8[s]"), times, equal_nan=True):
             return seconds.view(np.int64), about
         return times.astype("M8[us]").view(np.int64), about | {"units": f"micro{about['units']}"}
-    if pa.types.is_binary(column.type) or (values := typed(column, exact=True)) is None:
+    if pa.types.is_binary(column.type) or (values := exported(store, column)) is None:
         return None
-    if pa.types.is_large_string(values.type) and _has_decimal_commas(store):
-        dotted = typed(pc.replace_substring(pc.replace_substring(values, ".", " "), ",", "."))
-        values = dotted if dotted is not None and pa.types.is_floating(dotted.type) else values
     if pa.types.is_integer(values.type) and values.null_count:
         try:
             values = values.cast(pa.float64())
@@ -215,13 +212,6 @@ def _column(store: Store, name: str) -> tuple[Array, dict[str, Any]] | None:
     if (numbers := _coordinates(store, name)) is not None:
         return numbers, {}
     return values.fill_null("").to_numpy(zero_copy_only=False), {}
-
-
-def _has_decimal_commas(store: Store) -> bool:
-    """By itself, `1,2` might be a list. The positions show how the table writes numbers."""
-    name = (store.attributes.get("points") or {}).get("x")
-    cells = store.table([name]).column(0)[:1000].to_pylist() if name in store.table_columns else ()
-    return any(re.fullmatch(r"-?\d+,(\d\d?|\d{4,})", str(cell)) for cell in cells)
 
 
 def _coordinates(store: Store, name: str) -> Array | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from chipmill.datasets.exporters.columns import exported
 from chipmill.datasets.exporters.selection import Selection
 from chipmill.errors import InputError, WorkError, require
 from chipmill.model.arrays import Array, Floats, Ints
@@ -79,7 +80,8 @@ def _batches(selection: Selection, *, flat: bool) -> Iterator[pa.Table]:
     store, fields = selection.store, vectors(selection)
     theirs, (lon, lat) = store.table(), centres_of(store)
     ours = our_names(store, theirs.column_names)
-    theirs = theirs.rename_columns(shown_names(store, theirs.column_names))
+    plain = [_plain(store, column, flat) for column in theirs.columns]
+    theirs = pa.table(plain, shown_names(store, theirs.column_names))
     row_bytes = sum(store.fields[name].row_bytes for name in fields)
     step = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(1, row_bytes)))
     with phase("Exporting", len(selection.rows)) as advance:
@@ -88,8 +90,7 @@ def _batches(selection: Selection, *, flat: bool) -> Iterator[pa.Table]:
             columns = [("seq", pa.array(rows))]
             for name, own in ours.items():
                 columns += _columns(name, _readable(store, own, rows), flat)
-            for name in theirs.column_names:
-                columns.append((name, _plain(theirs[name].take(rows), flat)))
+            columns += [(name, theirs[name].take(rows)) for name in theirs.column_names]
             for name in fields:
                 columns += _columns(name, store[name].take(rows), flat, store.fields[name].nodata)
                 store[name].release()
@@ -122,7 +123,10 @@ def _columns(
     return [(name, pa.FixedSizeListArray.from_arrays(array(values.reshape(-1)), length))]
 
 
-def _plain(column: pa.ChunkedArray, flat: bool) -> pa.ChunkedArray:
+def _plain(store: Store, column: pa.ChunkedArray, flat: bool) -> pa.ChunkedArray | pa.Array:
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        values = exported(store, column.combine_chunks())
+        return column if values is None or pa.types.is_large_string(values.type) else values
     return column.cast(pa.string()) if flat and pa.types.is_null(column.type) else column
 
 
