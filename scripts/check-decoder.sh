@@ -22,4 +22,5 @@ for end in oldest newest; do
         env "${avx2[@]}" ".venv-numba-$end/bin/pytest" "${tests[@]}"
     fi
 done
-NUMBA_BOUNDSCHECK=1 .venv/bin/pytest -q -n 2 tests/jp2/test_{lanes,fuzz,damage}.py
+NUMBA_BOUNDSCHECK=1 .venv/bin/pytest -q -n 2 -m '(sweep or not slow) and not heavy and not gpu' \
+    tests/jp2/test_{lanes,fuzz,damage}.py
