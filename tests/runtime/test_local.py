@@ -119,6 +119,22 @@ def test_a_prepared_worker_ends_if_no_cluster_follows():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("tasks_", "threads"), [(48, [2, 2, 2]), (20, [6]), (1, [6])])
+def test_many_remote_scenes_get_more_workers_and_few_keep_all_threads(monkeypatch, tasks_, threads):
+    monkeypatch.setattr(limits, "cores", lambda: 6)
+    monkeypatch.setattr(limits, "memory", lambda: 24 * 10**9)
+    before = set(psutil.Process().children())
+    with Runtime(ClusterSettings(**CPU), threaded=True) as runtime:
+        runtime.prepare()
+        runtime.expect_remote(64)
+        assert len(set(psutil.Process().children()) - before) == 4
+        runtime.start(tasks=tasks_)
+        found = runtime.on_each_worker(tasks.whereabouts).values()
+        assert [count for _, count, _ in found] == threads
+        assert len(set(psutil.Process().children()) - before) == len(threads)
+
+
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_until_a_task_proves_deadly(tmp_path):
     with Runtime(ClusterSettings(workers=2, **CPU)) as runtime:
         work = [Task("tile", "T30UVE", tasks.die, (tmp_path / "once",))]

@@ -33,6 +33,7 @@ _WORKERS_NEED = (
     "chipmill.chips.cut.layers",
     "chipmill.chips.cut.scoring",
     "chipmill.chips.merge.shards",
+    "chipmill.chips.merge.compositing",
     "chipmill.rasters.jp2.decoder",
     "chipmill.compiling:warm_up",
 )

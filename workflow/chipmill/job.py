@@ -88,7 +88,7 @@ class Job:
         """Go as far as each fault allows, so that all are reported together."""
         problems = list(self.problems)
         points, area = self.samples(runtime, problems)
-        return self.plan_of(points, area, problems)
+        return self.plan_of(points, area, problems, runtime=runtime)
 
     def plan_of(
         self,
@@ -96,10 +96,12 @@ class Job:
         area: Area | None,
         problems: list[str],
         sources: list[Source] | None = None,
+        runtime: Runtime | None = None,
     ) -> Plan:
         """`sources` are the layers of an append, which may all miss its few rows."""
         from chipmill.chips.plan import offers
         from chipmill.chips.plan.planning import make_plan
+        from chipmill.rasters.network import CONNECTIONS
 
         config, may_miss = self.config, [source.layer.name for source in sources or ()]
         where = cache(lambda: self.whereabouts(points, area))
@@ -108,6 +110,9 @@ class Job:
         access, products = self._access(), None
         with _collected(problems):
             products = self._products(searchable, access)
+        if runtime and products and not problems:
+            remote = sum(product.remote for product in products)
+            runtime.expect_remote(min(remote, config.connections or CONNECTIONS))
         if sources is None:
             sources = self.sources(list(config.layers), points, searchable, problems)
         if points is not None and products is not None and points.has_positions:

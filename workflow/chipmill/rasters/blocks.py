@@ -82,6 +82,13 @@ class Request:
             raise ValueError(f"{self.wanted.shape} cells do not cover {self.window}")
 
     @property
+    def rows(self) -> range:
+        """The window's rows from the first that is wanted to the last."""
+        if self.wanted is None or not len(cells := np.flatnonzero(self.wanted.any(axis=1))):
+            return range(self.window.height)
+        return range(int(cells[0]) * CELL, (int(cells[-1]) + 1) * CELL)
+
+    @property
     def cost(self) -> float:
         """Its share of a batch that is worth reading together."""
         down, across = self.window.cells
@@ -316,7 +323,7 @@ class BlockReader:
         needed, places = self._rectangles(request)
         if pieces and pieces.inflatable and needed is not None:
             bands = [index - 1 for index in indexes]
-            return tiff.inflate(held or self._source, pieces, window, needed, bands)
+            return tiff.inflate(held or self._source, pieces, window, needed, request.rows, bands)
         pixels = np.zeros((len(indexes), window.height, window.width), self.raster.dtype)
         with self._in_gdal(held) as dataset:
             self._check(dataset.shape)

@@ -150,15 +150,21 @@ def index_pieces(source: Bytes, raster: Raster) -> TiffIndex:
 
 
 def inflate(
-    source: Bytes, pieces: TiffIndex, window: Window, needed: Bools, bands: Sequence[int]
+    source: Bytes,
+    pieces: TiffIndex,
+    window: Window,
+    needed: Bools,
+    rows: range,
+    bands: Sequence[int],
 ) -> list[Array]:
     """Decode bands, numbered from 0, in a window that starts at a piece's corner.
 
-    `needed` says which of the window's pieces. Each is inflated once for all the bands it holds.
+    `needed` says which of the window's pieces, and `rows` which of its rows. Each piece is inflated
+    once for all the bands it holds, and to its end, where its checksum is.
     """
     if pieces.samples > 1:
-        return _inflate_plane(source, pieces, window, needed, 0, bands)
-    return [_inflate_plane(source, pieces, window, needed, band, [0])[0] for band in bands]
+        return _inflate_plane(source, pieces, window, needed, rows, 0, bands)
+    return [_inflate_plane(source, pieces, window, needed, rows, band, [0])[0] for band in bands]
 
 
 def _inflate_plane(
@@ -166,6 +172,7 @@ def _inflate_plane(
     pieces: TiffIndex,
     window: Window,
     needed: Bools,
+    rows: range,
     plane: int,
     samples: Sequence[int],
 ) -> list[Array]:
@@ -176,21 +183,22 @@ def _inflate_plane(
     spans = np.column_stack([offsets[needed], offsets[needed] + sizes[needed]]).tolist()
     fetched = read_spans(source, spans)
     if spans and needed.size == 1 and window.width == pieces.width:
-        return _inflate_piece(next(fetched), pieces, window.height, samples)
+        return _inflate_piece(next(fetched), pieces, window.height, slice(None), samples)
     pixels = np.zeros((len(samples), window.height, window.width), pieces.dtype.newbyteorder("="))
     if pieces.blank and not sizes.all():
         pixels[:] = pieces.blank
     for (i, j), data in zip(np.argwhere(needed).tolist(), fetched, strict=True):
         top, left = i * pieces.height, j * pieces.width
         places = pixels[:, top : top + pieces.height, left : left + pieces.width]
-        bands = _inflate_piece(data, pieces, places.shape[1], samples)
+        own = slice(max(0, rows.start - top), max(0, rows.stop - top))
+        bands = _inflate_piece(data, pieces, places.shape[1], own, samples)
         for place, band in zip(places, bands, strict=True):
-            place[:] = band[:, : place.shape[1]]
+            place[own] = band[:, : place.shape[1]]
     return list(pixels)
 
 
 def _inflate_piece(
-    data: bytes, pieces: TiffIndex, rows: int, samples: Sequence[int]
+    data: bytes, pieces: TiffIndex, height: int, rows: slice, samples: Sequence[int]
 ) -> list[Array]:
     import imagecodecs
 
@@ -199,10 +207,10 @@ def _inflate_piece(
         length = len(imagecodecs.deflate_decode(data, out=piece.reshape(-1).view(np.uint8).data))
     except imagecodecs.DeflateError:
         raise Damaged("a block of pixels fails its checksum or does not inflate") from None
-    if length < piece[:rows].nbytes:
+    if length < piece[:height].nbytes:
         raise Damaged("a block of pixels is cut short")
     native = pieces.dtype.newbyteorder("=")
-    bands = [np.ascontiguousarray(piece[:rows, :, sample], native) for sample in samples]
+    bands = [np.ascontiguousarray(piece[:height][rows, :, sample], native) for sample in samples]
     for band in bands if pieces.differenced else ():
         bits = band.view(f"u{band.itemsize}")  # floats too are differenced as whole numbers
         imagecodecs.delta_decode(bits, axis=-1, out=bits)

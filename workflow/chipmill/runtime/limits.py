@@ -13,6 +13,7 @@ from chipmill.progress import byte_size
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CORES_PER_THREADED_WORKER = 8
+_REMOTE_SCENES_PER_WORKER = 16
 _BYTES_PER_WORKER = 10**9
 _SPARE_BYTES = 2**25  # for a few threads' stacks
 
@@ -75,9 +76,13 @@ def require_room(spare: int = _SPARE_BYTES) -> None:
             raise shortage(f"the limit is {byte_size(limit)}")
 
 
-def worker_count(cores: int, memory: int, *, threaded: bool) -> int:
-    """Return how many workers fill the cores without outgrowing the memory."""
+def worker_count(cores: int, memory: int, *, threaded: bool, remote: int = 0) -> int:
+    """Return how many workers fill the cores without outgrowing the memory.
+
+    `remote` scenes can be fetched at once. Requests hold the GIL, so they need more processes.
+    """
     wanted = math.ceil(cores / _CORES_PER_THREADED_WORKER) if threaded else cores
+    wanted = max(wanted, min(cores, remote // _REMOTE_SCENES_PER_WORKER))
     # One worker's worth is left to the driver.
     return max(1, min(wanted, memory // _BYTES_PER_WORKER - 1))
 

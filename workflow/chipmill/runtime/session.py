@@ -48,6 +48,7 @@ class Runtime:
         self._runner: Runner | None = None
         self._processes: list[WorkerProcess] = []
         self._imports: Sequence[str] = ()
+        self._remote = 0
 
     def __enter__(self) -> Self:
         return self
@@ -79,6 +80,12 @@ class Runtime:
             backend == "cpu" or (backend == "auto" and not gpus.inventory().gpus)
         ):
             self._spawn(1)
+
+    def expect_remote(self, scenes: int) -> None:
+        """Say how many scenes may be fetched at once, so that workers for them start up now."""
+        self._remote = scenes
+        if self._processes and not self._runner and not self._settings.workers and scenes:
+            self._spawn(self._cpu_workers(scenes))
 
     def start(self, *, tasks: int, paths: Iterable[Path] = ()) -> None:
         """Have workers for about so many tasks, and check that they can see the paths.
@@ -187,14 +194,18 @@ class Runtime:
             from chipmill.runtime.cuda import LocalGpus
 
             return LocalGpus(settings, devices, stack)
-        self._spawn(self._cpu_workers(tasks))  # first, so that they import while we do
+        self._spawn(count := self._cpu_workers(tasks))  # first, so that they import while we do
+        while len(self._processes) > count:
+            self._processes.pop().kill()
         from chipmill.runtime.local import LocalCpus
 
         return LocalCpus(settings, self._processes, stack)
 
     def _cpu_workers(self, tasks: int) -> int:
         cores, asked = limits.cores(), self._settings.workers
-        count = asked or limits.worker_count(cores, limits.memory(), threaded=self._threaded)
+        count = asked or limits.worker_count(
+            cores, limits.memory(), threaded=self._threaded, remote=min(self._remote, tasks)
+        )
         if min(count, tasks) > cores:
             log.warning(
                 "%d workers share %s; fewer would be faster.", count, counted(cores, "core")

@@ -10,7 +10,6 @@ import numpy as np
 from chipmill.chips.cut.overlaps import BINS
 from chipmill.chips.cut.pieces import clear_table
 from chipmill.chips.merge import scaling
-from chipmill.chips.merge.compositing import Compositor
 from chipmill.chips.merge.routes import Routes
 from chipmill.chips.parts import Part
 from chipmill.model.arrays import Array, Ints
@@ -88,6 +87,8 @@ class _Field:
         picks = routes.picks
         cells = (picks.seq - self._rows.start).astype(np.int64) * self._steps + picks.step
         if layer.composite != "best":
+            from chipmill.chips.merge.compositing import Compositor  # a driver needs no numba
+
             Compositor(routes, cells, size).write(self.pixels, self.observations, self._whole)
             self._some = self._whole > 0
             return
