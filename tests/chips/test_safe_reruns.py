@@ -83,6 +83,21 @@ def test_damaged_rows_are_cut_again_and_not_copied(run, change, caplog, file):
     assert f"{file}" in caplog.text and "every scene is cut again" in caplog.text
 
 
+def test_a_lost_file_stops_a_rerun_and_the_advice_names_its_price(run):
+    chipmill.split(store := run())
+    (store.path / "tensors/c.0.0.0.0").unlink()
+    with pytest.raises(WorkError, match="--overwrite would also drop its split"):
+        run()
+    assert (store.path / "split/c.0").exists()
+
+
+def test_a_dry_run_says_that_an_unreadable_scene_may_hide_coverage(run, job):
+    assert "unreadable" not in str(run(dry_run=True))
+    for file in job.tiles[0].files.values():
+        file.write_bytes(b"junk")
+    assert "points on 1 unreadable scene may count as uncovered" in str(run(dry_run=True))
+
+
 def test_a_damaged_split_is_not_given_a_fresh_checksum(run, change):
     chipmill.split(store := run())
     flip(store.path / "split/c.0")

@@ -195,7 +195,8 @@ class _Run:
             any(map(old.drew_on, names)) or (of_layers and old.is_complete)
         ):
             raise WorkError(
-                f"{lead}{self._build.out} has good chips from before, so it is left as it is."
+                f"{lead}{self._build.out} has good chips from before, so it is left as it is, even "
+                "with --skip-unreadable. Repair the files, or choose another output."
             )
         if not self._options.skip_unreadable:
             raise WorkError(

@@ -20,6 +20,10 @@ from chipmill.store.mapping import map_file
 
 # Read-ahead costs a shuffled batch of small rows a hundred times their size.
 _SMALL_ROW_BYTES = 2**16
+REPAIR = (
+    "Restore it from a copy, or make it again under another name: --overwrite would also drop its "
+    "split and all that you added to it."
+)
 
 
 class FixedArray:
@@ -226,7 +230,4 @@ def _split_key(key: Any, ndim: int) -> tuple[Any, tuple[Any, ...]]:
 
 
 def damaged(path: Location, fault: str) -> WorkError:
-    return WorkError(
-        f"The store is damaged: {path} {fault}. Restore it from a copy, or make it again with "
-        "--overwrite."
-    )
+    return WorkError(f"The store is damaged: {path} {fault}. {REPAIR}")

@@ -12,6 +12,7 @@ from pathlib import Path
 from chipmill import progress
 from chipmill.errors import WorkError, bullets
 from chipmill.store import layout
+from chipmill.store.arrays import REPAIR
 from chipmill.store.reading import Store, own_nodes, read_root
 
 _READERS = 4
@@ -28,10 +29,7 @@ def verify(store: Store) -> int:
         faults.append("split does not match its checksum")
     faults += damaged_files(store)
     if faults:
-        raise WorkError(
-            f"{store.path} is damaged:\n{bullets(faults)}\n"
-            "Restore it from a copy, or make it again with --overwrite."
-        )
+        raise WorkError(f"{store.path} is damaged:\n{bullets(faults)}\n{REPAIR}")
     return sum(size for size, _ in _files(store).values())
 
 

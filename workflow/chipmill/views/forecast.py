@@ -37,10 +37,13 @@ def forecast(plan: Plan, out: Path) -> DryRun:
     total = len(plan.samples.seq)
     covered, lost = int(plan.covered.sum()), np.count_nonzero(np.isnan(plan.samples.x))
     store, parts = disk_need(plan)
+    unplaced = sum(scene.grid is None for scene in plan.scenes)
     lines = [
         f"Points:   {total:,}",
         f"Coverage: {covered:,} covered ({covered / total:.1%}), {total - covered - lost:,} "
-        f"uncovered, {lost:,} without coordinates",
+        f"uncovered, {lost:,} without coordinates"
+        + f"; points on {counted(unplaced, 'unreadable scene')} may count as uncovered"
+        * bool(unplaced),
         f"Scenes:   {len(plan.scenes):,}; {np.count_nonzero(plan.candidates > 1):,} points have a "
         "choice of several",
         *(

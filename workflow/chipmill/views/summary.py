@@ -23,9 +23,10 @@ def cover_text(store: Store, name: str) -> str:
     if "marked" in counts:
         parts.append(f"shapes are in {counts['marked']:,} rows")
     elif "whole" in counts:
-        parts.append(
-            "covers {whole:,} rows whole, {partial:,} in part, {none:,} not at all".format(**counts)
-        )
+        text = "covers {whole:,} rows whole, {partial:,} in part, {none:,} not at all"
+        parts.append(text.format(**counts))
+        if (usable := counts["whole"] + counts["partial"] + counts["none"]) < len(store):
+            parts[-1] += f", of the {usable:,} with pixels"
     if "steps" in counts:
         parts.append("{empty_steps:,} of {steps:,} steps are empty".format(**counts))
     return "; ".join(parts)
