@@ -9,8 +9,6 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import groupby
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -20,6 +18,7 @@ from chipmill.model.codes import code_type
 from chipmill.model.grid import CELL, Window
 from chipmill.model.scene import Decoder, Raster
 from chipmill.rasters import gdal, tiff
+from chipmill.rasters.cells import covering, needed_pieces, wanted_in
 from chipmill.rasters.files import damaged, open_bytes, read_at
 from chipmill.rasters.network import waiting_pool
 from chipmill.rasters.ranges import Fetched, Unsupported, naming
@@ -138,7 +137,7 @@ def _read_across_files(request: Request) -> list[Array]:
         width = min(window.col + window.width, col + piece.grid.width) - left
         if height > 0 and width > 0:
             own = Window(row=top - row, col=left - col, height=height, width=width)
-            wanted = _wanted_in(own, top - window.row, left - window.col, request.wanted)
+            wanted = wanted_in(own, top - window.row, left - window.col, request.wanted)
             if wanted is not None and not wanted.any():
                 continue
             with BlockReader(replace(piece, held=raster.held), request.reader.decoder) as reader:
@@ -146,19 +145,6 @@ def _read_across_files(request: Request) -> list[Array]:
             place = bands[:, top - window.row :, left - window.col :][:, :height, :width]
             np.copyto(place, np.array(found), where=place == 0)
     return list(bands)
-
-
-def _wanted_in(part: Window, top: int, left: int, wanted: Bools | None) -> Bools | None:
-    """Carry a window's wanted cells over to a part of it, which starts at this pixel."""
-    if wanted is None:
-        return None
-    for axis, (start, count) in enumerate(zip((top, left), part.cells, strict=True)):
-        firsts = start + CELL * np.arange(count)
-        ends = (
-            wanted.take(each // CELL, axis, mode="clip") for each in (firsts, firsts + CELL - 1)
-        )
-        wanted = np.logical_or(*ends)
-    return wanted
 
 
 def _decode(tiles: list[Tile]) -> Generator[Array, None, None]:
@@ -287,13 +273,13 @@ class BlockReader:
         window, height, width = request.window, self.raster.block_height, self.raster.block_width
         if not (aligned := not (window.row % height or window.col % width)):
             height, width = window.height, window.width
-        needed = _needed(window, request.wanted, height, width)
+        needed = needed_pieces(window, request.wanted, height, width)
         places = [
             (
                 (window.row + rows.start, window.row + min(rows.stop, window.height)),
                 (window.col + cols.start, window.col + min(cols.stop, window.width)),
             )
-            for rows, cols in _rectangles(needed, height, width)
+            for rows, cols in covering(needed, height, width)
         ]
         return needed if aligned else None, places
 
@@ -376,31 +362,3 @@ class BlockReader:
                 scratch.write(dataset.read(index, window=(rows, (0, grid.width))))
         scratch.flush()
         return scratch.fileno()
-
-
-def _needed(window: Window, wanted: Bools | None, height: int, width: int) -> Bools:
-    """Tell which of a window's pieces, of the given size, share a pixel with a wanted cell."""
-    down, across = _overlaps(window.height, height), _overlaps(window.width, width)
-    if wanted is None:
-        return np.ones((len(down), len(across)), np.bool_)
-    return down @ wanted @ across.T
-
-
-@lru_cache(maxsize=64)
-def _overlaps(length: int, piece: int) -> Bools:
-    starts, cells = np.arange(0, length, piece)[:, None], np.arange(0, length, CELL)
-    return (cells < starts + piece) & (starts < cells + CELL)
-
-
-def _rectangles(needed: Bools, height: int, width: int) -> Iterator[tuple[slice, slice]]:
-    """Cover the needed pieces with few rectangles of pixels."""
-    for flags, rows in _runs(needed.tolist(), height):
-        yield from ((rows, cols) for flag, cols in _runs(flags, width) if flag)
-
-
-def _runs(values: list[Any], size: int) -> Iterator[tuple[Any, slice]]:
-    start = 0
-    for value, run in groupby(values):
-        stop = start + size * len(list(run))
-        yield value, slice(start, stop)
-        start = stop

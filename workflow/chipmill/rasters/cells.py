@@ -1,0 +1,54 @@
+"""Where a window's wanted cells fall, in a part of it or among the pieces that a file stores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from chipmill.model.arrays import Bools
+from chipmill.model.grid import CELL, Window
+
+
+def wanted_in(part: Window, top: int, left: int, wanted: Bools | None) -> Bools | None:
+    """Carry a window's wanted cells over to a part of it, which starts at this pixel."""
+    if wanted is None:
+        return None
+    for axis, (start, count) in enumerate(zip((top, left), part.cells, strict=True)):
+        firsts = start + CELL * np.arange(count)
+        ends = (
+            wanted.take(each // CELL, axis, mode="clip") for each in (firsts, firsts + CELL - 1)
+        )
+        wanted = np.logical_or(*ends)
+    return wanted
+
+
+def needed_pieces(window: Window, wanted: Bools | None, height: int, width: int) -> Bools:
+    """Tell which of a window's pieces, of the given size, share a pixel with a wanted cell."""
+    down, across = _overlaps(window.height, height), _overlaps(window.width, width)
+    if wanted is None:
+        return np.ones((len(down), len(across)), np.bool_)
+    return down @ wanted @ across.T
+
+
+@lru_cache(maxsize=64)
+def _overlaps(length: int, piece: int) -> Bools:
+    starts, cells = np.arange(0, length, piece)[:, None], np.arange(0, length, CELL)
+    return (cells < starts + piece) & (starts < cells + CELL)
+
+
+def covering(needed: Bools, height: int, width: int) -> Iterator[tuple[slice, slice]]:
+    """Cover the needed pieces with few rectangles of pixels."""
+    for flags, rows in _runs(needed.tolist(), height):
+        yield from ((rows, cols) for flag, cols in _runs(flags, width) if flag)
+
+
+def _runs(values: list[Any], size: int) -> Iterator[tuple[Any, slice]]:
+    start = 0
+    for value, run in groupby(values):
+        stop = start + size * len(list(run))
+        yield value, slice(start, stop)
+        start = stop
