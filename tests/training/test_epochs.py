@@ -83,6 +83,15 @@ def test_mapped_shards_hold_no_file_open(store):
     assert len(seqs(loader)) == 100 and psutil.Process().num_fds() < before + 5
 
 
+def test_mapped_shards_start_where_a_huge_page_can(store):
+    image = store["image"]
+    shards = [image.shard(number) for number in range(image.layout.shards)]
+    assert {shard.ctypes.data % 2**21 for shard in shards} == {0}
+    np.testing.assert_array_equal(
+        np.concatenate(shards), np.random.default_rng(0).random((100, 4, 4, 1), "f4")
+    )
+
+
 def test_a_look_keeps_a_position_that_was_loaded(store):
     loader = Loader(store, 10, shuffle=True)
     first = seqs(loader)

@@ -71,11 +71,11 @@ class FixedArray:
 
     def _map(self, shard: int) -> None:
         with self._open(shard) as file:
-            mapping = map_file(file.fileno())
+            mapping, start = map_file(file.fileno())
         if hasattr(mmap, "MADV_RANDOM") and self.layout.row_bytes <= _SMALL_ROW_BYTES:
             mapping.madvise(mmap.MADV_RANDOM)
         shape = (self.layout.rows_in(shard), *self.shape[1:])
-        rows = np.frombuffer(mapping, self.dtype, prod(shape)).reshape(shape)
+        rows = np.frombuffer(mapping, self.dtype, prod(shape), start).reshape(shape)
         self._maps.setdefault(shard, (mapping, rows))
 
     def checksum(self, shard: int) -> str:

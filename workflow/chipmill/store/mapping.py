@@ -10,20 +10,23 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 import numpy as np
 
 _MAP_FIXED = 0x10
+# A file that starts at a multiple of this can be mapped in huge pages, which speeds shuffled reads.
+_HUGE_PAGE = 2**21
 
 
-def map_file(descriptor: int) -> mmap.mmap:
-    """Map a whole file for reading."""
+def map_file(descriptor: int) -> tuple[mmap.mmap, int]:
+    """Map a whole file for reading. Return the map, and where in it the file starts."""
     if os.name == "nt":
-        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), 0
     # Python would keep a copy of the descriptor. So it maps nothing, and the file goes over that.
     size, overlay = os.fstat(descriptor).st_size, ctypes.CDLL(None, use_errno=True).mmap
-    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    mapping = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
     address = np.frombuffer(mapping, np.uint8).ctypes.data
+    address += (start := -address % _HUGE_PAGE)
     overlay.restype, overlay.argtypes = c_void_p, (c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
     if (
         overlay(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
         != address
     ):
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
-    return mapping
+    return mapping, start
