@@ -70,8 +70,8 @@ def sweep(function):
     return sink.chips.tolist(), found.values.tolist(), found.counts.tolist()
 
 expected = sweep(stream.read_on_cpu)
-on_card, process, work = [], device._Card.process, stream.CpuWork.__call__
-device._Card.process = lambda self, *batch: on_card.append(1) or process(self, *batch)
+on_card, process, work = [], device._GpuWork.process, stream.CpuWork.__call__
+device._GpuWork.process = lambda self, *batch: on_card.append(1) or process(self, *batch)
 assert sweep(device.read_on_gpu) == expected
 slow = len(on_card)
 stream.CpuWork.__call__ = lambda *args: time.sleep(2) or work(*args)

@@ -68,7 +68,7 @@ def open_cube(file: File) -> Cube:
 
 @contextmanager
 def reading(file: File) -> Iterator[None]:
-    """Name the file in a failure. HDF5 and each of zarr's codecs have errors of their own."""
+    """Report any error of HDF5 or of zarr's codecs as a damaged file, and name the file."""
     try:
         yield
     except (ChipmillError, MemoryError):

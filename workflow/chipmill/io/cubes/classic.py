@@ -1,4 +1,4 @@
-"""NetCDF's classic formats, CDF-1, 2 and 5: a header, and then each variable's plain bytes."""
+"""NetCDF's classic formats, CDF-1, 2 and 5: a header, and then each variable's raw bytes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from chipmill.io.cubes.protocol import Cube, Variable, plain, strips
+from chipmill.io.cubes.protocol import Cube, Variable, plain_value, strip_shape
 from chipmill.io.files import Bytes
 from chipmill.io.ranges import Cursor, Damaged, read_spans
 from chipmill.model.arrays import Array
@@ -53,18 +53,18 @@ class _Header:
             name, dtype = self.name(), self.dtype()
             data = self._bytes(self.number() * dtype.itemsize)
             numbers = np.frombuffer(data, dtype).astype(dtype.newbyteorder("="))
-            found[name] = plain(data if dtype.kind == "S" else numbers)
+            found[name] = plain_value(data if dtype.kind == "S" else numbers)
         return found
 
 
 class ClassicCube(Cube):
-    """The variables along the unlimited axis take turns, with one record for each of its steps."""
+    """A classic NetCDF file. Variables on the unlimited axis are interleaved, record by record."""
 
     def __init__(self, file: File, stamp: str, source: Bytes) -> None:
         self.file, self.stamp, self._source = file, stamp, source
         self._variables: dict[str, Variable] = {}
         self._starts: dict[str, int] = {}
-        self._record_bytes: dict[str, int] = {}  # of each variable that has records
+        self._record_bytes: dict[str, int] = {}  # the size of one record, for each record variable
         self._parse(_Header(source))
         sizes = list(self._record_bytes.values())
         self._stride = sizes[0] if len(sizes) == 1 else sum(map(_padded, sizes))
@@ -74,18 +74,19 @@ class ClassicCube(Cube):
         axes = [(header.name(), header.number()) for _ in header.entries()]
         self._attributes = header.attributes()
         for _ in header.entries():
-            name, own = header.name(), [axes[header.number()] for _ in range(header.number())]
+            name = header.name()
+            own_axes = [axes[header.number()] for _ in range(header.number())]
             attributes, dtype = header.attributes(), header.dtype()
             header.number()  # the variable's size, which overflows in large files
             self._starts[name] = header.number(header.offset_bytes)
-            adjacent = [length or 1 for _, length in own]
-            if own and own[0][1] == 0:
-                self._record_bytes[name] = math.prod(adjacent) * dtype.itemsize
+            contiguous_shape = [length or 1 for _, length in own_axes]
+            if own_axes and own_axes[0][1] == 0:
+                self._record_bytes[name] = math.prod(contiguous_shape) * dtype.itemsize
             self._variables[name] = Variable(
                 path=name,
-                axes=tuple(axis for axis, _ in own),
-                shape=tuple(length or records for _, length in own),
-                chunks=strips(adjacent, dtype.itemsize),
+                axes=tuple(axis for axis, _ in own_axes),
+                shape=tuple(length or records for _, length in own_axes),
+                chunks=strip_shape(contiguous_shape, dtype.itemsize),
                 dtype=dtype,
                 attributes=attributes,
             )

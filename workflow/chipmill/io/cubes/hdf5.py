@@ -1,4 +1,4 @@
-"""NetCDF-4, which is HDF5. h5py reads it through our own files, so a URL is read like any other."""
+"""NetCDF-4, which is HDF5. h5py reads through our file layer, so URLs work like local files."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from chipmill.io.cubes.protocol import Cube, Variable, plain, strips
+from chipmill.io.cubes.protocol import Cube, Variable, plain_value, strip_shape
 from chipmill.io.files import Bytes
 from chipmill.model.arrays import Array
 from chipmill.model.scene import File
@@ -26,7 +26,7 @@ def _read(source: Bytes, length: int, start: int) -> bytes:
 
 
 class _Stream(io.RawIOBase):
-    """Keeps the pages of small reads, since HDF5 reads its metadata a few bytes at a time."""
+    """Caches the pages of small reads, since HDF5 reads its metadata a few bytes at a time."""
 
     def __init__(self, source: Bytes) -> None:
         self._size, self._at, self._read = source.size, 0, partial(_read, source)
@@ -52,7 +52,7 @@ class Hdf5Cube(Cube):
     def __init__(self, file: File, stamp: str, source: Bytes) -> None:
         self.file, self.stamp = file, stamp
         self._root = h5py.File(_Stream(source), "r", rdcc_nbytes=0)
-        # HDF5 would otherwise close the file after Python has ended, and call the stream then.
+        # HDF5 would otherwise close the file, and so call the stream, after Python has shut down.
         weakref.finalize(self, self._root.close)
 
     def paths(self) -> list[str]:
@@ -61,7 +61,7 @@ class Hdf5Cube(Cube):
         return [path for path in paths if self._dataset(path) is not None]
 
     def _dataset(self, path: str) -> Any:
-        """Return an array whose values lie in this file. Links could name any other file."""
+        """Return a dataset that is stored in this file, or None. A link could name any file."""
         node = self._root
         for name in path.split("/"):
             link = node.get(name, getlink=True) if name and isinstance(node, h5py.Group) else None
@@ -80,7 +80,7 @@ class Hdf5Cube(Cube):
             path=path,
             axes=tuple((axis[0].name if axis else path).split("/")[-1] for axis in dataset.dims),
             shape=dataset.shape,
-            chunks=dataset.chunks or strips(dataset.shape, dataset.dtype.itemsize),
+            chunks=dataset.chunks or strip_shape(dataset.shape, dataset.dtype.itemsize),
             dtype=dataset.dtype,
             attributes=_attributes(dataset),
         )
@@ -94,4 +94,4 @@ class Hdf5Cube(Cube):
 
 def _attributes(node: Any) -> dict[str, Any]:
     values = ((name, node.attrs[name]) for name in node.attrs if name not in _REFERENCES)
-    return {name: "" if isinstance(x, h5py.Empty) else plain(x) for name, x in values}
+    return {name: "" if isinstance(x, h5py.Empty) else plain_value(x) for name, x in values}

@@ -1,4 +1,4 @@
-"""What every format of cubes offers: variables with axes and attributes, and their chunks."""
+"""The interface of every cube format: variables with axes, attributes and chunks."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Variable:
     path: str  # with its groups, as in "measurements/reflectance/r10m/b04"
     axes: tuple[str, ...]
     shape: tuple[int, ...]
-    chunks: tuple[int, ...]  # the least that can be read at once
+    chunks: tuple[int, ...]  # the shape of the smallest unit that can be read
     dtype: np.dtype[Any]
     attributes: Mapping[str, Any]
 
@@ -42,13 +42,13 @@ class Variable:
 
 
 class Cube(Protocol):
-    """An open cube, for any number of threads. Its methods may raise `Damaged`."""
+    """An open cube, which is thread-safe. Its methods may raise `Damaged`."""
 
     file: File  # pinned to one version, if it is a remote file
     stamp: str
 
     def paths(self) -> list[str]:
-        """List the variables. A server's Zarr without consolidated metadata lists none."""
+        """List the variables. A remote Zarr without consolidated metadata lists none."""
 
     def variable(self, path: str) -> Variable | None: ...
 
@@ -58,12 +58,12 @@ class Cube(Protocol):
         """Return the stored values of one chunk, or of the whole variable."""
 
     def chunks_version(self, variable: Variable) -> str | None:
-        """Return text that changes with a variable's own files, or None if it has lost them all."""
+        """Return a fingerprint of a variable's chunk files, or None if all of them are missing."""
         return ""
 
 
-def strips(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
-    """Divide an array that is stored without chunks into runs of adjacent bytes."""
+def strip_shape(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """Return a chunk shape for an unchunked array, such that each chunk is contiguous."""
     room, chunks = _STRIP_BYTES // itemsize, []
     for length in reversed(shape):
         chunks.append(max(1, min(length, room)))
@@ -71,7 +71,7 @@ def strips(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(reversed(chunks))
 
 
-def plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     """Turn a NetCDF attribute into text, a number, or a list of those."""
     if isinstance(value, bytes):
         return value.decode(errors="replace").rstrip("\0")
@@ -80,5 +80,5 @@ def plain(value: Any) -> Any:
     if value.dtype == np.float32:
         # The shortest decimal is what the writer meant, such as a scale of exactly 0.01.
         value = value.astype(str).astype(float)
-    values = [plain(each) for each in value.ravel().tolist()]
+    values = [plain_value(each) for each in value.ravel().tolist()]
     return values[0] if len(values) == 1 else values

@@ -28,21 +28,21 @@ Json = dict[str, Any]
 
 _MOST_METADATA_BYTES, _MOST_CHUNK_BYTES = 2**26, 2**30
 _DOCUMENTS = "zarr.json", ".zarray", ".zattrs", ".zgroup"
-# S3 answers so for a missing key, if the bucket may not be listed.
+# S3 returns this status for a missing key, if the bucket may not be listed.
 _FORBIDDEN = 403
 _BLOSC_HEADER = 16
 
 
 class _Files(Storage):
-    """A chunk without a file holds the fill value, by Zarr's rules."""
+    """The files of a Zarr group. By Zarr's rules, a chunk without a file holds the fill value."""
 
     def __init__(self, root: File) -> None:
         super().__init__()
         self._root = root
         self._shards: dict[str, RemoteBytes] = {}
         self._indexes: dict[str, bytes] = {}
-        self.in_blosc: tuple[str, ...] = ()  # the folders of arrays whose files Blosc compressed
-        self.versions: list[str] = []  # of the remote documents that were read
+        self.blosc_folders: tuple[str, ...] = ()  # the folders of Blosc-compressed arrays
+        self.versions: list[str] = []  # the Last-Modified time of each remote document read
 
     def file(self, key: str) -> File:
         root = self._root
@@ -63,8 +63,8 @@ class _Files(Storage):
 
     def read(self, key: str, span: slice | None = None) -> bytes | None:
         data = self._read(key, span)
-        # Blosc trusts the length in a chunk's header, and would read on past the end of a cut one.
-        if data is None or not key.startswith(self.in_blosc):
+        # Blosc trusts the length in a chunk's header, and would read past a truncated chunk's end.
+        if data is None or not key.startswith(self.blosc_folders):
             return data
         if len(data) < _BLOSC_HEADER or int.from_bytes(data[12:16], "little") > len(data):
             raise Damaged(f"its chunk {key} is cut off")
@@ -95,7 +95,7 @@ class _Files(Storage):
 
 
 def _exists(file: File) -> bool:
-    """A broken link counts, so that reading it fails."""
+    """Tell whether a local file exists. A broken link counts, so that reading it fails."""
     try:
         Path(file.location).lstat()
     except (FileNotFoundError, NotADirectoryError):
@@ -115,7 +115,7 @@ class ZarrCube(Cube):
         self._documents: dict[str, Json | None] = {}
         self._is_consolidated = False
         root = self._document("zarr.json")
-        self._is_3 = root is not None
+        self._is_v3 = root is not None
         if root and (nodes := (root.get("consolidated_metadata") or {}).get("metadata")):
             self._documents |= {f"{path}/zarr.json": node for path, node in nodes.items()}
             self._is_consolidated = True
@@ -156,19 +156,19 @@ class ZarrCube(Cube):
     def _metadata(self, path: str) -> Json | None:
         if {"", ".", ".."} & {*path.split("/")}:
             return None
-        node = self._document(f"{path}/{'zarr.json' if self._is_3 else '.zarray'}")
+        node = self._document(f"{path}/{'zarr.json' if self._is_v3 else '.zarray'}")
         return node if node and "shape" in node else None
 
     def attributes(self, group: str) -> Mapping[str, Any]:
-        node = self._document(f"{group}/{'zarr.json' if self._is_3 else '.zattrs'}".lstrip("/"))
-        return ((node or {}).get("attributes") if self._is_3 else node) or {}
+        node = self._document(f"{group}/{'zarr.json' if self._is_v3 else '.zattrs'}".lstrip("/"))
+        return ((node or {}).get("attributes") if self._is_v3 else node) or {}
 
     def variable(self, path: str) -> Variable | None:
         if (metadata := self._metadata(path)) is None:
             return None
         array, attributes = self._array(path), dict(self.attributes(path))
         fill = attributes.get("_FillValue")
-        if not self._is_3 and metadata.get("fill_value") is not None:
+        if not self._is_v3 and metadata.get("fill_value") is not None:
             attributes["_FillValue"] = np.asarray(array.fill_value).item()
         elif isinstance(fill, str) and fill.endswith("=") and array.dtype.kind == "f":
             # xarray writes a float's bytes, since JSON has no NaN.
@@ -193,7 +193,7 @@ class ZarrCube(Cube):
                 )
             outermost = metadata.get("compressor") or (metadata.get("codecs") or [{}])[-1]
             if "blosc" in str(outermost.get("id") or outermost.get("name")):
-                self._files.in_blosc += (f"{path}/",)
+                self._files.blosc_folders += (f"{path}/",)
             self._arrays[path] = zarr.Array.from_dict(StorePath(self._files, path), metadata)
         return self._arrays[path]
 

@@ -1,4 +1,4 @@
-"""From tiles to pixels, in the lanes where they can do it and in OpenJPEG elsewhere."""
+"""Decoding tiles into pixels, with our SIMD decoder where it applies and otherwise OpenJPEG."""
 
 from __future__ import annotations
 
@@ -25,25 +25,25 @@ _INSTRUCTIONS = {"avx512bw": "AVX-512", "avx2": "AVX2", "tbl": "NEON"}
 
 @cache
 def instruction_set() -> str | None:
-    """Name the vectors that the lanes use on this CPU. Without any, OpenJPEG is quicker."""
+    """Name this CPU's SIMD instruction set, or return None if OpenJPEG would be faster."""
     features = instructions.features(compiling.target())
     return next((name for feature, name in _INSTRUCTIONS.items() if feature in features), None)
 
 
 def describe() -> str:
-    """Say what `auto` means on this CPU."""
+    """Name the decoder that `--decoder auto` uses on this CPU."""
     name = instruction_set()
     return f"chipmill's own, with {name}" if name else "OpenJPEG, as this CPU lacks AVX2 and NEON"
 
 
 def decode(tiles: Sequence[Tile]) -> Generator[Array, None, None]:
-    """Yield each tile's pixels. The tiles share the lanes, and may be of any files."""
-    with closing(_in_lanes([tile for tile in tiles if tile.in_lanes])) as decoded:
+    """Yield each tile's pixels. The tiles are decoded together, and may come from any files."""
+    with closing(_decode_in_lanes([tile for tile in tiles if tile.in_lanes])) as decoded:
         for tile in tiles:
-            yield next(decoded) if tile.in_lanes else _in_openjpeg(tile)
+            yield next(decoded) if tile.in_lanes else _decode_with_openjpeg(tile)
 
 
-def _in_lanes(tiles: Sequence[Tile]) -> Generator[Array, None, None]:
+def _decode_in_lanes(tiles: Sequence[Tile]) -> Generator[Array, None, None]:
     starts = np.cumsum([0, *(len(tile.data) for tile in tiles)])
     counts = [len(tile.blocks) for tile in tiles]
     blocks = np.concatenate([tile.blocks.view(RAW_BLOCK) for tile in tiles]).view(BLOCK)
@@ -52,11 +52,12 @@ def _in_lanes(tiles: Sequence[Tile]) -> Generator[Array, None, None]:
         data = space.array("data", (starts[-1] + PADDING,), np.uint8)
         np.concatenate([tile.data for tile in tiles], out=data[:-PADDING])
         coefficients = decode_blocks(data, blocks, space)
-        for tile, its in zip(tiles, np.split(blocks, np.cumsum(counts)[:-1]), strict=True):
-            yield synthesise(tile, its, coefficients, space).astype(tile.header.dtype, copy=False)
+        for tile, tile_blocks in zip(tiles, np.split(blocks, np.cumsum(counts)[:-1]), strict=True):
+            pixels = synthesise(tile, tile_blocks, coefficients, space)
+            yield pixels.astype(tile.header.dtype, copy=False)
 
 
-def _in_openjpeg(tile: Tile) -> Array:
+def _decode_with_openjpeg(tile: Tile) -> Array:
     import imagecodecs
 
     try:

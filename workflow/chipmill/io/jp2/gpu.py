@@ -15,14 +15,14 @@ from chipmill.model.scene import Raster
 
 log = logging.getLogger(__name__)
 
-# A codestream's first segment, as far as the one component's depth.
+# The width, height and depth (bits minus one) in a codestream's SIZ segment.
 _SIZ = struct.Struct(">8xII26xB")
 _GREYSCALE = 17
-AT_ONCE = 32
+_IMAGES_AT_ONCE = 32
 
 
 def suits(raster: Raster) -> bool:
-    """Tell whether a raster's tiles can each stand at (0, 0), as nvJPEG2000 requires.
+    """Tell whether a raster's tiles can each be moved to (0, 0), as nvJPEG2000 requires.
 
     ESA's 10 m tiles can. Its 20 m and 60 m tiles, of 640 and 192 pixels, cannot.
     """
@@ -33,19 +33,20 @@ def suits(raster: Raster) -> bool:
 
 
 class GpuDecoder:
-    """Decodes batches, for one thread. `on_cpu` makes the same calls to the CPU backend."""
+    """Decodes batches of codestreams, for one thread. `on_cpu` uses nvImageCodec's CPU backend."""
 
     def __init__(self, *, on_cpu: bool) -> None:
-        # Or it logs an error for each format whose library is absent. We check the one we need.
+        # nvImageCodec logs an error for each format whose library is absent, and we need only one.
+        # It also prints "Failed to load" lines straight to stderr, whatever the verbosity.
         if not log.isEnabledFor(logging.DEBUG):
             os.environ.setdefault("PYNVIMGCODEC_VERBOSITY", "0")
         self._codec = codec = import_module("nvidia.nvimgcodec")
-        # Left to itself, it would hand what the GPU refuses to a CPU decoder, in silence.
+        # By default, an image that the GPU refuses would silently go to a CPU decoder.
         kind = codec.BackendKind.CPU_ONLY if on_cpu else codec.BackendKind.GPU_ONLY
         device = codec.NVIMGCODEC_DEVICE_CPU_ONLY if on_cpu else codec.NVIMGCODEC_DEVICE_CURRENT
-        # It gives the card one image for each of its threads, which then mostly wait.
+        # Each thread sends the GPU one image at a time, and then mostly waits.
         self._decoder = codec.Decoder(
-            device_id=device, max_num_cpu_threads=AT_ONCE, backends=[codec.Backend(kind)]
+            device_id=device, max_num_cpu_threads=_IMAGES_AT_ONCE, backends=[codec.Backend(kind)]
         )
         # The defaults would give 8-bit RGB.
         self._params = codec.DecodeParams(
@@ -55,10 +56,10 @@ class GpuDecoder:
     def decode(self, codestreams: Sequence[bytes]) -> list[Any]:
         """Return a (height, width, 1) image for each codestream, or None if it is refused.
 
-        An image owns its memory, which is ready once the default stream has been waited for.
-        Main headers must be sound, as those that GDAL has opened are: a cut one can crash it.
+        An image owns its memory, which is ready once the default stream has been synchronised.
+        A truncated main header can crash nvImageCodec, so pass only files that GDAL has opened.
         """
-        files = [_as_file(codestream) for codestream in codestreams]
+        files = [_as_jp2_file(codestream) for codestream in codestreams]
         try:
             sources = [self._codec.CodeStream(file) for file in files]
             images = self._decoder.decode(sources, params=self._params)
@@ -66,13 +67,13 @@ class GpuDecoder:
             log.debug("nvImageCodec failed: %s", error)
             return [None] * len(files)
         return [
-            image if image is not None and _is_whole(image, codestream) else None
+            image if image is not None and _matches_header(image, codestream) else None
             for image, codestream in zip(images, codestreams, strict=True)
         ]
 
 
 def open_decoder(*, on_cpu: bool) -> GpuDecoder | None:
-    """Return a decoder that has decoded something; or warn, and return None."""
+    """Return a decoder that has decoded a test image. If that fails, warn and return None."""
     import imagecodecs
 
     sample = imagecodecs.jpeg2k_encode(
@@ -93,14 +94,14 @@ def open_decoder(*, on_cpu: bool) -> GpuDecoder | None:
     return None
 
 
-def _is_whole(image: Any, codestream: bytes) -> bool:
+def _matches_header(image: Any, codestream: bytes) -> bool:
     width, height, depth = _SIZ.unpack_from(codestream)
     dtype = np.uint8 if depth < 8 else np.uint16
     return tuple(image.shape) == (height, width, 1) and image.dtype == dtype
 
 
-def _as_file(codestream: bytes) -> bytes:
-    """Wrap a codestream as a greyscale JP2 file. A bare one is taken for colour."""
+def _as_jp2_file(codestream: bytes) -> bytes:
+    """Wrap a codestream as a greyscale JP2 file. nvImageCodec treats a bare one as colour."""
     width, height, depth = _SIZ.unpack_from(codestream)
     image = _box(b"ihdr", struct.pack(">IIH4B", height, width, 1, depth, 7, 0, 0))
     colour = _box(b"colr", struct.pack(">3BI", 1, 0, 0, _GREYSCALE))

@@ -28,7 +28,7 @@ _COD = struct.Struct(">BBHx5B")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Axis:
-    """How the image is cut up along its rows, or along its columns."""
+    """The size of the image and of its tiles along one axis."""
 
     length: int
     tile: int
@@ -53,17 +53,17 @@ class Codestream:
 class MainHeader:
     """The main header of a codestream with one unsigned component, reversibly coded in one layer.
 
-    Its packets are in order of resolution and then of place, without optional coding modes.
+    Its packets are ordered by resolution and then by position. It uses no optional coding modes.
     """
 
     rows: Axis
     cols: Axis
     bits: int
-    # Sides down and across, as powers of two. Precincts are by resolution, coarsest first.
+    # Heights and widths, as powers of two. There is a precinct size per resolution, coarsest first.
     code_block: tuple[int, int]
     precincts: tuple[tuple[int, int], ...]
-    planes: tuple[int, ...]  # the most that a code block may have, by subband
-    coding: bytes  # the COD and QCD segments, whole
+    planes: tuple[int, ...]  # the most bit planes that a code block may have, by subband
+    coding: bytes  # the complete COD and QCD segments
 
     @property
     def levels(self) -> int:
@@ -91,7 +91,7 @@ def read_codestream(source: Bytes) -> Codestream:
 
 
 def read_main_header(codestream: Codestream) -> MainHeader:
-    """Raises `Unsupported`, which says what the file has, if it is of another kind."""
+    """Parse the main header, or raise `Unsupported` with the feature that we cannot decode."""
     found = codestream.segments
     if any(len(found.get(marker, ())) != 1 for marker in (SIZ, COD, QCD)):
         raise Unsupported(_UNUSUAL)
@@ -113,7 +113,7 @@ def read_main_header(codestream: Codestream) -> MainHeader:
 
 
 def read_metadata(source: Bytes) -> None:
-    """Read all that is not pixels: every box, and the headers up to the first tile's data."""
+    """Read everything but the pixels: every box, and the headers up to the first tile's data."""
     cursor = Cursor(source, ahead=0)
     first, last, _ = _find_codestream(cursor, source.size)
     for kind, start, end in _boxes(cursor, 0, source.size if first else 0):
@@ -133,7 +133,7 @@ def is_cut(source: Bytes, *, read_tail: bool) -> bool:
 
 
 def tile_pixels(source: Bytes) -> int:
-    """Return the pixels of one tile, whose size GDAL hides, or 0 if the header is unusual."""
+    """Return the number of pixels in a tile, which GDAL hides, or 0 if the header is unusual."""
     try:
         start, _, _ = _find_codestream(Cursor(source, ahead=4096), source.size)
         # SIZ is always the first segment.
@@ -164,7 +164,7 @@ def segment(marker: int, body: bytes) -> bytes:
 
 
 def listed_tiles(codestream: Codestream, count: int) -> dict[int, tuple[int, int]]:
-    """Return each tile's offset and length as TLM lists them; nothing if that does not add up."""
+    """Return each tile's offset and length from the TLM index, or {} if it is missing or wrong."""
     bodies = sorted(body for body in codestream.segments.get(TLM, ()) if len(body) > 2)
     style, entries = bodies[0][1] if bodies else 0, b"".join(body[2:] for body in bodies)
     entry = [("length", ">u4" if style & 64 else ">u2")]
@@ -196,7 +196,7 @@ def packet_lengths(entries: bytes) -> Ints:
 
 
 def _find_codestream(cursor: Cursor, size: int) -> tuple[int, int, bool]:
-    """Return where it starts and ends, and whether a box changes what its samples mean."""
+    """Return the codestream's start and end, and whether the file has a palette or channel map."""
     if cursor.read(0, len(_SIGNATURE)) != _SIGNATURE:
         return 0, size, False
     mapped = False
@@ -249,7 +249,7 @@ def _precincts(cod: bytes) -> tuple[tuple[int, int], ...]:
     if wavelet != 1:
         raise Unsupported("the irreversible wavelet")
     if layers != 1 or order > 2:
-        raise Unsupported("several layers, or packets in order of place")
+        raise Unsupported("several layers, or a position-first progression order")
     if style > 1 or modes:
         raise Unsupported("optional markers or coding modes")
     sizes = tuple(divmod(size, 16) for size in (cod[10:] if style else b"\xff" * (levels + 1)))

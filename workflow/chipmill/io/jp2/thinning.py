@@ -1,6 +1,6 @@
-"""A tile as a codestream of its own, less what is not needed, for a library to decode.
+"""Writing a tile's needed code blocks as a standalone codestream, for another decoder.
 
-Only packet headers are written (ITU-T T.800, B.10); the code blocks that stay are copied untouched.
+Only the packet headers are rewritten (ITU-T T.800, B.10). The code blocks are copied unchanged.
 Headers are short, and are handled as strings of "0" and "1".
 """
 
@@ -23,12 +23,12 @@ _ENTRY_COST = 64
 
 
 def codestream(tile: Tile) -> bytes:
-    """Return a codestream whose wanted cells decode exactly, and the rest to anything."""
+    """Return a codestream whose wanted cells decode exactly. Other cells may get any values."""
     header = tile.header
     whole = tile.wanted.all() or tile.lengths.min() < 0
     body = tile.data.tobytes() if whole else b"".join(_packets(tile))
-    top, bottom = _standalone(tile.rows, header.rows.tile, header.levels)
-    left, right = _standalone(tile.cols, header.cols.tile, header.levels)
+    top, bottom = _standalone_extent(tile.rows, header.rows.tile, header.levels)
+    left, right = _standalone_extent(tile.cols, header.cols.tile, header.levels)
     image = right, bottom, left, top
     grid = right - left, bottom - top, left, top
     size = struct.pack(">H8IH3B", 0, *image, *grid, 1, header.bits - 1, 1, 1)
@@ -45,8 +45,8 @@ def codestream(tile: Tile) -> bytes:
     )
 
 
-def _standalone(extent: Extent, size: int, levels: int) -> Extent:
-    """Return where a tile may lie as an image of its own: at 0, unless that would regrid it."""
+def _standalone_extent(extent: Extent, size: int, levels: int) -> Extent:
+    """Move a tile's extent to 0, unless that would change how the tile is subdivided."""
     return (0, extent[1] - extent[0]) if size.bit_count() == 1 and size >= 1 << levels else extent
 
 
@@ -59,11 +59,12 @@ def _packets(tile: Tile) -> Iterator[bytes]:
         if not len(kept):
             yield _EMPTY
             continue
-        first, its = band_edges[number], bands[band_edges[number] : band_edges[number + 1]]
-        if length - kept["length"].sum() < _ENTRY_COST * (its["rows"] @ its["cols"]):
+        first = band_edges[number]
+        own = bands[first : band_edges[number + 1]]
+        if length - kept["length"].sum() < _ENTRY_COST * (own["rows"] @ own["cols"]):
             yield data[end - length : end]
             continue
-        entries = (_entries(band, kept[kept["band"] == n]) for n, band in enumerate(its, first))
+        entries = (_entries(band, kept[kept["band"] == n]) for n, band in enumerate(own, first))
         yield _stuff("1" + "".join(bits for each in entries for bits in each))
         yield from (
             data[start : start + size] for start, size in kept[["start", "length"]].tolist()
@@ -72,7 +73,7 @@ def _packets(tile: Tile) -> Iterator[bytes]:
 
 @lru_cache(maxsize=64)
 def _paths(height: int, width: int) -> list[list[int]]:
-    """Number, for each code block in turn, the tag tree's nodes from the root down to it."""
+    """For each code block, list the tag tree's nodes from the root down to the block."""
     levels = range((max(height, width) - 1).bit_length(), -1, -1)
     return [
         [(level * height + (row >> level)) * width + (col >> level) for level in levels]
@@ -83,7 +84,7 @@ def _paths(height: int, width: int) -> list[list[int]]:
 
 def _entries(band: np.void, blocks: Array) -> Iterator[str]:
     paths, sizes = _paths(int(band["rows"]), int(band["cols"])), {}
-    # A node of a tag tree holds the least value below it; those with no block below are absent.
+    # A node of a tag tree holds the least value below it. Nodes above no block are left out.
     zero_planes: dict[int, int] = {}
     for number, planes, passes, length in blocks[["number", "planes", "passes", "length"]].tolist():
         sizes[number], zeros = _size_bits(passes, length), int(band["planes"]) - planes
@@ -121,6 +122,7 @@ def _size_bits(passes: int, length: int) -> str:
 
 
 def _stuff(bits: str) -> bytes:
+    """Pack bits into bytes, with a stuffed zero bit after each 0xFF."""
     head, position, width = bytearray(), 0, 8
     while position < len(bits) or width == 7:
         head.append(int(bits[position : position + width].ljust(width, "0"), 2))

@@ -1,7 +1,7 @@
 """The inverse reversible 5/3 wavelet and the level shift (ITU-T T.800, annexes F and G).
 
-It is undone a patch of pixels at a time. At each level the patch and a margin are treated as if
-they were a whole tile, which spoils only the margin.
+The transform is inverted one patch of pixels at a time. At each level, the patch and a margin are
+treated as if they were a whole tile, which gives wrong values only in the margin.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from chipmill.model.arrays import Array, Bools
 from chipmill.model.grid import CELL
 
 _MARGIN = 2
-_STRIP = 4  # the most cells down a patch, so that it stays in the CPU's cache
-_GAP = 3  # unwanted cells across that cost less than another patch
+_STRIP = 4  # the greatest height of a patch in cells, so that it stays in the CPU's cache
+_GAP = 3  # a gap of this many unwanted cells costs less than starting another patch
 
 
 def synthesise(tile: Tile, blocks: Array, coefficients: Array, space: Workspace) -> Array:
@@ -29,7 +29,7 @@ def synthesise(tile: Tile, blocks: Array, coefficients: Array, space: Workspace)
     planes = space.array("planes", (3, _STRIP * CELL + 2 * _MARGIN, width), np.int32)
     line = space.array("line", (width,), np.int32)
     windows = space.array("windows", (levels + 2, 4), np.int64)
-    # Blocks come coarsest first, with the low-pass subband before all.
+    # Blocks come coarsest first, starting with the low-pass subband.
     depths = (blocks["orientation"] == 0) + blocks["level"]
     ends = np.searchsorted(-depths, -np.arange(levels + 3), side="right")
     corner, bits = (top, left), tile.header.bits
@@ -50,11 +50,11 @@ def _patches(
     line: Array,
     pixels: Array,
 ) -> None:
-    """`blocks[ends[n + 1] : ends[n]]` are the details of level n."""
+    """Fill `pixels` patch by patch. `blocks[ends[n + 1] : ends[n]]` are level n's details."""
     levels, shift, most = len(ends) - 3, int32(1 << (bits - 1)), int32((1 << bits) - 1)
     rows, cols = (corner[0], corner[0] + len(pixels)), (corner[1], corner[1] + pixels.shape[1])
     lowest = blocks[: ends[levels + 1]]
-    if len(lowest) == len(blocks) and _is_flat(lowest, coefficients):  # as tiles without data are
+    if len(lowest) == len(blocks) and _is_flat(lowest, coefficients):  # as in a nodata tile
         value = coefficients[blocks[0].target] if len(blocks) else 0
         if not value or _area(lowest) == _size(rows, levels) * _size(cols, levels):
             pixels[:] = min(max(int32(value + shift), 0), most)
@@ -72,7 +72,7 @@ def _patches(
             for level in range(levels - 1, -1, -1):
                 details = blocks[ends[level + 2] : ends[level + 1]]
                 _paste(details, coefficients, windows[level], 1, planes[2])
-                _undo_level(windows, level, planes, line)
+                _synthesise_level(windows, level, planes, line)
             for row in range(y[0], y[1]):
                 source = planes[0, row - windows[0, 0]][x[0] - windows[0, 2] :]
                 target = pixels[row - rows[0]][x[0] - cols[0] :]
@@ -107,7 +107,7 @@ def _is_flat(blocks: Array, coefficients: Array) -> bool:
 
 @helper
 def _next_patch(wanted: Bools, strip: int, start: int) -> tuple[int, int, int, int]:
-    """Return the cells around a strip's next run of wanted ones, or no rows if there is none."""
+    """Return the bounds of a strip's next run of wanted cells. They are empty if there is none."""
     top, bottom, left, right = len(wanted), 0, wanted.shape[1], wanted.shape[1]
     for col in range(start, wanted.shape[1]):
         if col > right + _GAP:
@@ -153,8 +153,8 @@ def _paste(blocks: Array, coefficients: Array, window: Array, split: int, out: A
 
 
 @helper
-def _undo_level(windows: Array, level: int, planes: Array, line: Array) -> None:
-    """Make a level's window from its details, in the third plane, and from the coarser level's."""
+def _synthesise_level(windows: Array, level: int, planes: Array, line: Array) -> None:
+    """Rebuild a level's window from the coarser level and the high-pass samples in `planes[2]`."""
     top, left = windows[level, 0], windows[level, 2]
     height, width = windows[level, 1] - top, windows[level, 3] - left
     coarser, details, out = planes[~level & 1], planes[2], planes[level & 1]
@@ -162,13 +162,13 @@ def _undo_level(windows: Array, level: int, planes: Array, line: Array) -> None:
     skip_cols = ((left + 1) >> 1) - windows[level + 1, 2]
     odd_top, odd_left = top & 1, left & 1
     lows = (width + 1 - odd_left) >> 1
-    # Taking in a row completes the one two before it.
+    # Row y - 2 is complete once row y has been read.
     for y in range(height + 2 if width and height else 0):
         high = (y + odd_top) & 1
         if y < height:
             row = details[(y >> 1) + high * ((height + 1 - odd_top) >> 1)]
             low = row[:lows] if high else coarser[skip_rows + (y >> 1)][skip_cols:][:lows]
-            _across(low, row[lows:width], odd_left, line, out[y][:width])
+            _synthesise_row(low, row[lows:width], odd_left, line, out[y][:width])
         if high and height == 1:
             for x in range(width if y == 0 else 0):
                 out[0, x] = _half(out[0, x])
@@ -181,12 +181,12 @@ def _undo_level(windows: Array, level: int, planes: Array, line: Array) -> None:
 
 @inline
 def _half(value: int) -> int:
-    """A lone high-pass sample was doubled. One that is odd all the same rounds as in OpenJPEG."""
+    """Halve a lone high-pass sample, which the encoder doubled. Odd values round as in OpenJPEG."""
     return (value + (value < 0)) >> 1
 
 
 @inline
-def _across(low: Array, high: Array, odd: int, even: Array, out: Array) -> None:
+def _synthesise_row(low: Array, high: Array, odd: int, even: Array, out: Array) -> None:
     """Interleave one row, which starts with a high-pass sample if `odd`."""
     lows, highs = len(low), len(high)
     if len(out) == 1:

@@ -1,4 +1,4 @@
-"""Buffers that are used again and again, since fresh pages cost more than filling them."""
+"""A pool of reusable buffers, because allocating new memory pages costs more than filling them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Workspace:
         self._buffers: dict[str, Array] = {}
 
     def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """Return an aligned array of any contents, which ends the use of the last of its name."""
+        """Return an aligned, uninitialised array. It may overwrite the last array of this name."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
             raw = np.empty(size + size // 4 + CACHE_LINE, np.uint8)
@@ -31,6 +31,7 @@ class Workspace:
 
 @contextmanager
 def borrowed() -> Iterator[Workspace]:
+    """Lend an idle workspace, or a new one, for a `with` block."""
     try:
         space = _idle.pop()
     except IndexError:

@@ -1,4 +1,4 @@
-"""JPEG 2000 files laid out as ESA's are."""
+"""Writing JPEG 2000 files with ESA's layout, for the demo and the GPU self-check."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from chipmill.model.arrays import Array
 from chipmill.model.grid import Grid
 
-# The sides of a tile, a code-block and a precinct, by metres a pixel.
+# The sides of a tile, a code block and a precinct, by pixel size in metres.
 _LAYOUTS = {10: (1024, 64, 256), 20: (640, 8, 128), 60: (192, 4, 64)}
 _LEVELS = 4
 _BAND_BITS = 15

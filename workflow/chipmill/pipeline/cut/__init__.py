@@ -1,1 +1,1 @@
-"""The task for one scene: decode blocks, count histograms, and gather chips into a part."""
+"""The workers' tasks: decoding blocks, counting histograms, and cutting and compositing chips."""

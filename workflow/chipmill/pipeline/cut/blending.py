@@ -34,7 +34,7 @@ _REMOTE_SCENES_AT_ONCE = 16
 
 
 class Blender:
-    """A `line` is one of the region's picks. Each has a state for every pixel of its chip."""
+    """Reads a region's scenes and composites them. `compositing` defines lines and states."""
 
     def __init__(self, region: Region, machine: Machine) -> None:
         self._region, self._layer, self._machine = region, region.layer, machine
@@ -50,7 +50,7 @@ class Blender:
         # the lines.
         self._reads: list[tuple[Array, Floats, Ints]] = []
         # For each read whose bands have different gaps: its lines, and their states in each band.
-        self._uneven: list[tuple[Ints, Array]] = []
+        self._band_states: list[tuple[Ints, Array]] = []
         self.errors: dict[int, str] = {}
 
     def read(self) -> None:
@@ -69,7 +69,7 @@ class Blender:
         self._each_scene(fallbacks, self._read_bands)
 
     def _rank(self) -> None:
-        """Order each chip's lines by the rule of `plan.ranking`, and want those that are of use."""
+        """Order each chip's lines as `plan.ranking` does, and want those with clear pixels."""
         picks, scenes = self._picks, self._region.scenes
         if len(picks) == len(self._region.seq) and self._layer.composite == "fill":
             return
@@ -84,6 +84,7 @@ class Blender:
         compositing.keep_better_twins(self._starts, self._times, self._picks.wanted)
 
     def _fillers(self, known: Bools) -> Bools:
+        """Mark the lines that fill a gap left by better `known` lines, and their better twins."""
         adds = np.zeros(len(known), bool)
         compositing.find_fillers(self._starts, self._times, self._states, known, adds)
         compositing.keep_better_twins(self._starts, self._times, adds)
@@ -100,14 +101,14 @@ class Blender:
         scenes = self._picks.by_scene(among & ~np.isin(self._picks.scene, list(self.errors)))
         calls = [partial(attempt, number, lines) for number, lines in scenes]
         # Each thread takes whole scenes, and the scenes that are left over share all the threads.
-        apart = len(calls) - len(calls) % worker.threads()
+        parallel = len(calls) - len(calls) % worker.threads()
         if self._machine.backend == "cuda":
-            apart = 0  # only the task's own thread may talk to the GPU
+            parallel = 0  # only the task's own thread may talk to the GPU
         elif calls and any(raster.file.remote for raster in self._region.rasters):
             side_by_side(calls, _REMOTE_SCENES_AT_ONCE)
             return
-        list(in_threads(lambda call: call(), calls[:apart]))
-        for call in calls[apart:]:
+        list(in_threads(lambda call: call(), calls[:parallel]))
+        for call in calls[parallel:]:
             call()
 
     def _reader(self, number: int, lines: Ints) -> SceneReader:
@@ -130,7 +131,7 @@ class Blender:
         if SCL_DEFECTIVE not in self._layer.cloud_classes:
             table[SCL_DEFECTIVE] = DEFECTIVE
         table[SCL_NO_DATA] = NO_DATA
-        compositing.look_up(table, sink.chips.reshape(len(lines), -1), lines, self._states)
+        compositing.set_states(table, sink.chips.reshape(len(lines), -1), lines, self._states)
 
     def _read_bands(self, number: int, lines: Ints) -> None:
         reader, size, bands = self._reader(number, lines), self._region.size, self._layer.bands
@@ -142,7 +143,7 @@ class Blender:
         check_unchanged(reader.scene.rasters)
         chips = sink.chips.reshape(len(bands), len(lines), -1)
         if self._layer.blends_by_band and ((shown := chips != 0) != shown[0]).any():
-            self._uneven.append((lines, self._states[lines] * shown))
+            self._band_states.append((lines, self._states[lines] * shown))
         compositing.drop_gaps(chips, lines, self._states)
         self._is_read[lines] = True
         values = codes.decode(chips, reader.scene.work_dtype)
@@ -174,9 +175,8 @@ class Blender:
             values, counts = self._combine(chips, span, self._dtype)
             if self._layer.scale != "raw":
                 flat = values.reshape(len(values), -1)
-                values = scaling.converted(self._layer, self._blend.scale, flat).reshape(
-                    values.shape
-                )
+                scaled = scaling.converted(self._layer, self._blend.scale, flat)
+                values = scaled.reshape(values.shape)
             states = hidden[chips, span]
             compositing.mark_clear(counts.max(axis=0), states, values)
             yield chips, span, values, states
@@ -186,7 +186,7 @@ class Blender:
         layer, blend = self._layer, self._blend
         size, count = self._region.size, len(self._region.seq)
         self._states[~self._is_read] = NO_DATA
-        is_fill = layer.composite == "fill" and not self._uneven
+        is_fill = layer.composite == "fill" and not self._band_states
         used = self._fillers(self._is_read) if is_fill else self._is_read
         compositing.hide_twins(self._starts, self._times, self._states)
         dtype = self._dtype
@@ -233,13 +233,13 @@ class Blender:
         starts = self._starts[chips.start : chips.stop + 1]
         lines, starts = slice(starts[0], starts[-1]), starts - starts[0]
         states = np.ascontiguousarray(self._states[lines, span])
-        if not self._uneven:
+        if not self._band_states:
             out, counts = self._reduce(chips, states, self._stack(lines, span, states, dtype))
             return out, counts[None]
         by_band = np.repeat(states[None], len(self._layer.bands), axis=0)
-        for own, own_states in self._uneven:
-            some = slice(*np.searchsorted(own, (lines.start, lines.stop)))
-            by_band[:, own[some] - lines.start] = own_states[:, some, span]
+        for read_lines, read_states in self._band_states:
+            inside = slice(*np.searchsorted(read_lines, (lines.start, lines.stop)))
+            by_band[:, read_lines[inside] - lines.start] = read_states[:, inside, span]
         stack, results = self._stack(lines, span, np.full_like(states, CLEAR), dtype), []
         for band, states in enumerate(by_band):
             compositing.hide_twins(starts, self._times[lines], states)
@@ -250,7 +250,7 @@ class Blender:
 
     @cached_property
     def _passes(self) -> Ints:
-        """The number of observations among each chip's lines."""
+        """The number of distinct satellite passes among each chip's lines."""
         chips = np.repeat(np.arange(len(self._starts) - 1), np.diff(self._starts))
         is_new = ~(np.diff(self._times[np.lexsort((self._times, chips))], prepend=0) <= SAME_PASS)
         is_new |= np.diff(chips, prepend=-1) > 0
@@ -261,7 +261,7 @@ class Blender:
         counts = np.zeros((len(starts) - 1, states.shape[1]), np.int32)
         compositing.count_clear(starts, states, counts)
         if self._layer.composite == "sum":
-            # A total that lacks an observation would pass for a smaller one.
+            # A sum that lacks an observation would be too small, so it becomes nodata.
             counts[counts < self._passes[chips, None]] = 0
         out = np.zeros((stack.shape[1], *counts.shape), stack.dtype)
         if self._layer.composite == "median":
@@ -282,5 +282,5 @@ class Blender:
         stack[~self._is_read[lines]] = np.inf
         corner = np.array([lines.start, span.start])
         for read in self._reads:
-            compositing.convert(*read, corner, states, stack)
+            compositing.add_to_stack(*read, corner, states, stack)
         return stack

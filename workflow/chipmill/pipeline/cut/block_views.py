@@ -1,4 +1,4 @@
-"""The views of a block that the CPU's and the GPU's kernels both take.
+"""The views of a block that both the CPU and the GPU kernels take as arguments.
 
 A block is one decoded rectangle of a band. Index maps relate the block to the other grids, so that
 no resampled copy is ever made.

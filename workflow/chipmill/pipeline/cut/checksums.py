@@ -1,4 +1,4 @@
-"""Checking that the files that a task reads are intact, and are those that were planned."""
+"""Checking that a task's input files are intact, and have not changed since planning."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def verifying(rasters: Iterable[Raster], monitor: worker.Monitor) -> Iterator[No
 
 
 def check_unchanged(rasters: Iterable[Raster]) -> None:
-    """Raise if a file changed since planning, as a part is named for the planned version."""
+    """Raise if a file changed since planning, because a part's key names the planned version."""
     for raster in (each for whole in rasters for each in whole.files):
         if not raster.file.remote and files.stamp(raster.file) != raster.stamp:
             raise ReadError(f"{raster.file} changed during the run. Run it again.")

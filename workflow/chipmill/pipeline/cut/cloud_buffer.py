@@ -1,4 +1,4 @@
-"""Widening the cloud in one block of a mask, which takes the edges of the blocks around it."""
+"""Buffering the clouds in one block of a mask, which needs the edges of the neighbouring blocks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from chipmill.model.bands import SCL_NO_DATA
 from chipmill.model.grid import CELL, Grid, Window
 from chipmill.model.masks import NEAR_CLOUD, QualityMask
 
-# A pixel that lies exactly at the buffer's distance is within it, whatever rounding did.
+# A pixel that lies exactly at the buffer's distance is within it, despite rounding errors.
 _SLACK = 1 + 1e-9
 
 Piece = tuple[Window, Bools | None]  # a block, and the cells of it that must be exact
@@ -62,9 +62,9 @@ def widened(windows: Sequence[Window], blocks: Sequence[Array], mask: QualityMas
 
 
 def _dilated(cloud: Bools, mask: QualityMask) -> Bools:
-    """Mark the pixels within the mask's reach of a cloud, in a time that the reach does not change.
+    """Mark the pixels within the buffer distance of a cloud. The time is the same for any distance.
 
-    The distance to the nearest cloud in a pixel's column gives how far it spreads along the row.
+    The distance to the nearest cloud in a pixel's column gives the buffer's width along that row.
     """
     down, across = (reach * _SLACK for reach in mask.reach)
     spreads = across * np.sqrt(1 - (np.arange(int(down) + 1) / down) ** 2)

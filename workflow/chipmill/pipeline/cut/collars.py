@@ -1,4 +1,4 @@
-"""Letting the black collar of one raster yield to a later raster on another grid.
+"""Filling a raster's black collar (its all-zero border) from a later raster on another grid.
 
 Files on one grid are a mosaic, whose reader applies the same rule to their own pixels.
 """
@@ -18,33 +18,33 @@ from chipmill.pipeline.parts import ChipSink
 _STEP_VALUES = 2**22
 
 
-def in_turns(scene: Scene, sink: ChipSink) -> Iterator[dict[int, Raster]]:
+def rasters_in_rounds(scene: Scene, sink: ChipSink) -> Iterator[dict[int, Raster]]:
     """Yield every band's first raster, then its second and so on, to fill the sink's gaps.
 
-    Between turns, a pixel that unmarked files left 0 in every band becomes a gap. It is 0 again
-    in the end if no later raster has filled it.
+    If the files so far may have collars, a pixel that is 0 in every band becomes nodata before the
+    next round. It is restored to 0 at the end if no later raster has filled it.
     """
-    turns = [
-        {band: raster for band, raster in enumerate(turn) if raster}
-        for turn in zip_longest(*(band.rasters for band in scene.bands))
+    rounds = [
+        {band: raster for band, raster in enumerate(by_band) if raster}
+        for by_band in zip_longest(*(band.rasters for band in scene.bands))
     ]
     zero, chips = codes.code_of_zero(scene.work_dtype), sink.chips
     step = max(1, _STEP_VALUES // (len(chips) * chips.shape[2] ** 2))
-    lifted: list[tuple[slice, Array]] = []
-    is_unmarked = True
-    for number, rasters in enumerate(turns, 1):
+    cleared: list[tuple[slice, Array]] = []
+    may_have_collar = True
+    for number, rasters in enumerate(rounds, 1):
         yield rasters
-        is_unmarked &= all(file.collar_bands for x in rasters.values() for file in x.files)
-        if not is_unmarked or number == len(turns):
+        may_have_collar &= all(file.collar_bands for x in rasters.values() for file in x.files)
+        if not may_have_collar or number == len(rounds):
             continue
         for start in range(0, chips.shape[1], step):
             batch = slice(start, start + step)
             if (black := (chips[:, batch] == zero).all(axis=0)).any():
                 chips[:, batch][:, black] = 0
-                lifted.append((batch, np.packbits(black)))
+                cleared.append((batch, np.packbits(black)))
             sink.release()
-    for batch, bits in lifted:
-        some = chips[:, batch]
-        black = np.unpackbits(bits, count=some[0].size).reshape(some.shape[1:]).astype(bool)
-        some[(some == 0) & black] = zero
+    for batch, bits in cleared:
+        view = chips[:, batch]
+        black = np.unpackbits(bits, count=view[0].size).reshape(view.shape[1:]).astype(bool)
+        view[(view == 0) & black] = zero
         sink.release()

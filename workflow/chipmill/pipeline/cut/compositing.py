@@ -1,7 +1,9 @@
-"""The kernels that make one picture of a chip's scenes.
+"""The kernels that combine a chip's scenes into one composite.
 
-A `line` is one pick, and a chip's lines are adjacent, in order of rank. `starts` has each chip's
-first line, and then the number of lines. `states` has each line's pixels as one of four states.
+A `line` is one line of `Picks`: one scene of one chip. A chip's lines are adjacent, best first.
+`starts` has each chip's first line, and then the number of lines. `states` has one of four states
+for each pixel of each line, where HIDDEN means that the pixel has data but is masked, as by cloud.
+Twins are lines from the same satellite pass, such as two overlapping tiles, which count only once.
 """
 
 from __future__ import annotations
@@ -25,7 +27,7 @@ _TIE = 1e-12
 
 @kernel
 def keep_better_twins(starts: Ints, times: Floats, wanted: Bools) -> None:
-    """A better scene of the same pass hides a wanted one where it has data, so want it too."""
+    """Also want each better twin of a wanted line, since it hides that line where it has data."""
     for chip in range(len(starts) - 1):
         for line in range(starts[chip + 1] - 1, starts[chip], -1):
             if wanted[line]:
@@ -69,7 +71,7 @@ def find_fillers(starts: Ints, times: Floats, states: Array, known: Bools, adds:
 
 
 @kernel
-def look_up(table: Array, classes: Array, lines: Ints, states: Array) -> None:
+def set_states(table: Array, classes: Array, lines: Ints, states: Array) -> None:
     """Set the states of some lines from their (line, pixel) classes."""
     for k in range(len(lines)):
         source, state = classes[k], states[lines[k]]
@@ -79,7 +81,7 @@ def look_up(table: Array, classes: Array, lines: Ints, states: Array) -> None:
 
 @kernel
 def drop_gaps(chips: Array, lines: Ints, states: Array) -> None:
-    """Set the state to no data wherever one of the (band, chip, pixel) codes is nodata."""
+    """Set the state to NO_DATA wherever one of the (band, chip, pixel) codes is nodata."""
     for k in range(len(lines)):
         state = states[lines[k]]
         for band in range(len(chips)):
@@ -89,7 +91,7 @@ def drop_gaps(chips: Array, lines: Ints, states: Array) -> None:
 
 
 @kernel
-def convert(
+def add_to_stack(
     values: Array, scaling: Floats, lines: Ints, corner: Ints, states: Array, stack: Array
 ) -> None:
     """Put a scene's (band, line, pixel) values in the (line, band, pixel) stack.
@@ -133,7 +135,7 @@ def count_states(states: Array, counts: Ints) -> None:
 
 @kernel
 def mark_hidden(starts: Ints, states: Array, out: Array) -> None:
-    """Mark the (chip, pixel) states that one of the chip's lines has as hidden."""
+    """Set a (chip, pixel) state to HIDDEN if the pixel is hidden in any of the chip's lines."""
     for chip in range(len(starts) - 1):
         target = out[chip]
         for line in range(starts[chip], starts[chip + 1]):
@@ -171,7 +173,7 @@ def fill(starts: Ints, states: Array, stack: Array, out: Array) -> None:
 def reduce(
     starts: Ints, states: Array, counts: Ints, method: int, stack: Array, out: Array
 ) -> None:
-    """Write the mean, sum, least or greatest of each pixel's clear lines, band by band."""
+    """Write the mean, sum, minimum or maximum of each pixel's clear lines, band by band."""
     totals = np.empty(stack.shape[2])
     for chip in range(len(starts) - 1):
         for band in range(len(out)):
@@ -208,7 +210,7 @@ def sorting_network(count: int) -> Ints:
 
 @kernel
 def median(starts: Ints, counts: Ints, network: Ints, stack: Array, out: Array) -> None:
-    """Write each pixel's median. A network sorts without branches, so many pixels at once."""
+    """Write each pixel's median. A sorting network has no branches, so it vectorises."""
     pixels = stack.shape[2]
     strips = np.empty((np.diff(starts).max(), _STRIP), stack.dtype)
     for chip in range(len(starts) - 1):

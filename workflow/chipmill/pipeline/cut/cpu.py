@@ -15,7 +15,7 @@ from chipmill.model.arrays import Array, Bools, Ints
 @kernel
 def count(block: Array, scl: Array, rows: Ints, cols: Ints, in_mask: Bools, counts: Ints) -> None:
     """Add the block's pixels under the mask to a histogram."""
-    # Several rows lie on one of the SCL's, and share its list of the columns inside the mask.
+    # Several rows of the block lie on one SCL row, and share its list of columns inside the mask.
     inside, found, listed = np.empty(len(cols), np.uint32), np.uintp(0), -1
     for i in range(len(rows)):
         if rows[i] < 0:
@@ -125,7 +125,7 @@ def tally(
 
 @kernel
 def count_valid(bands: Array, first: int, valid: Ints) -> None:
-    """From slot `first` on, count the pixels with data in every band, or write -1 if none has."""
+    """From slot `first` on, count the pixels with data in every band. An empty chip gets -1."""
     complete = np.empty(bands.shape[2] * bands.shape[3], np.uint8)
     for k in range(len(valid)):
         complete[:] = 1

@@ -27,7 +27,7 @@ xp = np if SIMULATED else import_module("cupy")
 
 # Both kernels use grid-stride loops, so any launch size works. The simulator starts an OS thread
 # for each CUDA thread, so it gets a tiny launch.
-_BLOCKS, _BLOCKS_AN_IMAGE, _THREADS = (2, 2, 3) if SIMULATED else (1024, 32, 256)
+_BLOCKS, _BLOCKS_PER_IMAGE, _THREADS = (2, 2, 3) if SIMULATED else (1024, 32, 256)
 # numba-cuda warns of a launch with fewer blocks than this.
 _FEWEST_BLOCKS = 0 if SIMULATED else 128
 # All the bins would not fit in shared memory. Each slot goes to the first value that claims it.
@@ -55,10 +55,10 @@ def _add(keys: Ints, sums: Ints, counts: Ints, value: int, amount: int) -> None:
 def count_kernel(
     pixels: Array, table: Ints, maps: Ints, scl: Array, in_mask: Array, histograms: Ints
 ) -> None:
-    """Neighbouring threads read neighbouring pixels.
+    """Count the pixels under the mask. Neighbouring threads read neighbouring pixels.
 
-    No bin is hot in global memory: a thread sums a run of one value in a register, and a frequent
-    value is all but sure to claim a slot, which is added to `counts` once.
+    Threads rarely contend for a bin in global memory. A thread sums a run of one value in a
+    register, and a frequent value almost always claims a slot, which is added to `counts` once.
     """
     keys = cuda.shared.array(_SLOTS, np.int32)
     sums = cuda.shared.array(_SLOTS, np.int32)
@@ -99,7 +99,7 @@ def gather_kernel(
 ) -> None:
     """Neighbouring threads write neighbouring pixels of the flat `out`, and read along a row.
 
-    A chip is a line of the table, and its top and left.
+    Each row of `chips` holds a row number of `table`, and the chip's top and left.
     """
     for place in range(cuda.grid(1), len(out), cuda.gridsize(1)):
         line = place // size
@@ -123,17 +123,18 @@ def wait() -> None:
 
 
 class Blocks:
-    """Blocks in one GPU array: first those already on the GPU (`there`), then the host's."""
+    """Blocks in one GPU array: first those already on the GPU, and then the host's."""
 
     def __init__(
-        self, there: Sequence[DeviceArray], here: Sequence[Array], nodata: Sequence[int]
+        self, on_gpu: Sequence[DeviceArray], on_host: Sequence[Array], nodata: Sequence[int]
     ) -> None:
-        self._kept = there  # keep them alive until the copies have finished
-        flat = [block.reshape(-1).astype(np.uint16, copy=False) for block in there]
-        if here:
-            flat.append(xp.asarray(np.concatenate(here, axis=None).astype(np.uint16, copy=False)))
+        self._kept = on_gpu  # keep them alive until the copies have finished
+        flat = [block.reshape(-1).astype(np.uint16, copy=False) for block in on_gpu]
+        if on_host:
+            joined = np.concatenate(on_host, axis=None).astype(np.uint16, copy=False)
+            flat.append(xp.asarray(joined))
         self.pixels = flat[0] if len(flat) == 1 else xp.concatenate(flat)
-        shapes = np.array([block.shape for block in (*there, *here)], np.int64)
+        shapes = np.array([block.shape for block in (*on_gpu, *on_host)], np.int64)
         starts = np.cumsum(shapes.prod(axis=1)) - shapes.prod(axis=1)
         self.lines = np.column_stack([starts, shapes[:, 1], nodata])
 
@@ -175,7 +176,7 @@ def count(
         for n, band, view in uses
     ]
     arrays = xp.asarray(np.array(table, np.int64)), maps.upload(), scl.upload()
-    grid = max(_BLOCKS_AN_IMAGE, -(-_FEWEST_BLOCKS // len(uses))), len(uses)
+    grid = max(_BLOCKS_PER_IMAGE, -(-_FEWEST_BLOCKS // len(uses))), len(uses)
     count_kernel[grid, _THREADS](blocks.pixels, *arrays, in_mask, counts)
     wait()
 

@@ -1,6 +1,6 @@
 """Sharing a scene's blocks between a GPU and the CPU's threads.
 
-The GPU and the threads take blocks from one queue, so whichever is faster does more. Only the
+The GPU and the threads take blocks from one queue, so the faster side does more. Only the
 task's own thread talks to the GPU.
 """
 
@@ -28,13 +28,13 @@ from chipmill.runtime import worker
 
 log = logging.getLogger(__name__)
 
-# A batch is at most 32 of ESA's blocks. A GPU that needs longer than `_SECONDS_A_BATCH` gets
+# A batch is at most 32 of ESA's blocks. A GPU that needs longer than `_SECONDS_PER_BATCH` gets
 # smaller batches, so that the CPU's threads do not wait for its last batch.
-_FEWEST_PIXELS, _MOST_PIXELS, _SECONDS_A_BATCH = 2**22, 2**25, 0.4
+_FEWEST_PIXELS, _MOST_PIXELS, _SECONDS_PER_BATCH = 2**22, 2**25, 0.4
 _MOST_BLOCKS = 128
 _CHIP_BYTES = 2**26  # how many bytes of chips are copied back to the host at once
 
-_Coded = list[tuple[Item, bytes]]
+_Encoded = list[tuple[Item, bytes]]
 _Decoded = list[tuple[Item, list[Array]]]
 
 
@@ -42,33 +42,34 @@ def read_on_gpu(
     read_pass: ReadPass, monitor: worker.Monitor, *, alone: bool = False
 ) -> list[Histogram]:
     """Like `read_on_cpu`, for 16-bit codes. With `alone`, the GPU takes every block."""
-    card, work = _Card(read_pass, monitor), CpuWork(read_pass, monitor)
+    gpu_work, cpu_work = _GpuWork(read_pass, monitor), CpuWork(read_pass, monitor)
     helpers, pixels = 0 if alone else worker.threads() - 1, _MOST_PIXELS // 2
 
-    def help_out() -> None:
+    def read_on_thread() -> None:
         try:
             while batch := queue.take():
-                monitor.progress(work(batch))
+                monitor.progress(cpu_work(batch))
         finally:
             queue.close()
 
     with read_pass.items() as items, ThreadPoolExecutor(helpers + 1) as pool:
         queue = _Queue(batched(items))
         try:
-            next_batch = pool.submit(card.fetch, queue.take(pixels))
-            helping = [pool.submit(help_out) for _ in range(helpers)]
+            next_batch = pool.submit(gpu_work.fetch, queue.take(pixels))
+            helping = [pool.submit(read_on_thread) for _ in range(helpers)]
             while any(batch := next_batch.result()):
                 start = time.perf_counter()
-                next_batch = pool.submit(card.fetch, queue.take(pixels))
-                monitor.progress(card.process(*batch))
-                pace = _SECONDS_A_BATCH / (time.perf_counter() - start)
+                next_batch = pool.submit(gpu_work.fetch, queue.take(pixels))
+                monitor.progress(gpu_work.process(*batch))
+                pace = _SECONDS_PER_BATCH / (time.perf_counter() - start)
                 pixels = int(np.clip(pixels * min(pace, 2), _FEWEST_PIXELS, _MOST_PIXELS))
         finally:
             queue.close()
         for helper in helping:
             helper.result()
     return [
-        on_gpu + on_cpu for on_gpu, on_cpu in zip(card.histograms(), work.histograms(), strict=True)
+        on_gpu + on_cpu
+        for on_gpu, on_cpu in zip(gpu_work.histograms(), cpu_work.histograms(), strict=True)
     ]
 
 
@@ -101,44 +102,44 @@ class _Queue:
         self._batches = iter(())
 
 
-class _Card:
+class _GpuWork:
     """Decodes, counts and cuts batches on the GPU."""
 
     def __init__(self, read_pass: ReadPass, monitor: worker.Monitor) -> None:
         self._read_pass, self._monitor, self._warned = read_pass, monitor, False
         suited = filter(codec.suits, read_pass.rasters if read_pass.decoder == "auto" else ())
-        self._for_gpu = {raster.file for raster in suited}
-        self._decoder = codec.open_decoder(on_cpu=cuda.SIMULATED) if self._for_gpu else None
+        self._gpu_files = {raster.file for raster in suited}
+        self._decoder = codec.open_decoder(on_cpu=cuda.SIMULATED) if self._gpu_files else None
         if self._decoder:
             log.info("JPEG 2000 decoder: nvImageCodec, for the tiles that it takes", **ONCE)
         self._counts = xp.zeros(len(read_pass.rasters) * BINS, np.int64)
         if read_pass.mask:
             self._in_mask = xp.asarray(read_pass.mask.classes.view(np.uint8))
 
-    def fetch(self, items: list[Item]) -> tuple[_Coded, _Decoded]:
+    def fetch(self, items: list[Item]) -> tuple[_Encoded, _Decoded]:
         """Return each block's codestream, or else its pixels. Any thread may call this."""
-        coded, rest = [], []
+        encoded, rest = [], []
         for item in items:
             codestream = None
-            if self._decoder and item.reader.raster.file in self._for_gpu:
+            if self._decoder and item.reader.raster.file in self._gpu_files:
                 with self._monitor.stage("decode"):
                     codestream = item.reader.codestream(item.window, item.wanted)
             if codestream:
-                coded.append((item, codestream))
+                encoded.append((item, codestream))
             else:
                 rest.append(item)
-        return coded, self._read(rest)
+        return encoded, self._read(rest)
 
     def _read(self, items: list[Item]) -> _Decoded:
         with self._monitor.stage("decode"):
             return list(zip(items, read_together(items), strict=True))
 
-    def process(self, coded: _Coded, decoded: _Decoded) -> float:
+    def process(self, encoded: _Encoded, decoded: _Decoded) -> float:
         """Count and cut one batch, and return the progress of the read pass."""
         with self._monitor.stage("decode"):
-            streams = [stream for _, stream in coded]
+            streams = [stream for _, stream in encoded]
             images = decode_on_gpu(self._decoder, streams) if self._decoder else []
-        pairs = [(item, image) for (item, _), image in zip(coded, images, strict=True)]
+        pairs = [(item, image) for (item, _), image in zip(encoded, images, strict=True)]
         decoded = decoded + self._decode_refused([item for item, image in pairs if image is None])
         on_gpu = [(i, band, image) for i, image in pairs if image is not None for band in i.bands]
         on_host = [(i, *pair) for i, bands in decoded for pair in zip(i.bands, bands, strict=True)]
@@ -158,7 +159,7 @@ class _Card:
     def _decode_refused(self, refused: list[Item]) -> _Decoded:
         """Decode refused blocks on the CPU. A damaged file raises as in a CPU run."""
         decoded = self._read(refused)
-        self._for_gpu -= {item.reader.raster.file for item in refused}
+        self._gpu_files -= {item.reader.raster.file for item in refused}
         if refused and not self._warned:
             self._warned = True
             log.warning(

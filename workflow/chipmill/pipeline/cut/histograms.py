@@ -35,10 +35,11 @@ class Histogram:
         return histogram + cls(np.zeros(1), bins[:1]) if keep_zeros and bins[0] else histogram
 
     @classmethod
-    def of_codes(cls, some: Array, work_dtype: str) -> Histogram:
+    def of_codes(cls, pixels: Array, work_dtype: str) -> Histogram:
         if codes.is_narrow(work_dtype):
-            return cls.of_bins(np.bincount(some.reshape(-1), minlength=BINS), work_dtype)
-        values, counts = np.unique(codes.decode(some[some != 0], work_dtype), return_counts=True)
+            return cls.of_bins(np.bincount(pixels.reshape(-1), minlength=BINS), work_dtype)
+        decoded = codes.decode(pixels[pixels != 0], work_dtype)
+        values, counts = np.unique(decoded, return_counts=True)
         return cls() + cls(values.astype(float), counts)
 
     @property
@@ -90,6 +91,6 @@ def as_arrays(bands: Sequence[Histogram]) -> dict[str, Array]:
     return {"masked": counts, "masked_values": values}
 
 
-def saved_in(part: AnyPart) -> list[Histogram]:
+def saved_histograms(part: AnyPart) -> list[Histogram]:
     pairs = zip(part["masked_values"][:], part["masked"][:], strict=True)
     return [Histogram(values[counts > 0], counts[counts > 0]) for values, counts in pairs]

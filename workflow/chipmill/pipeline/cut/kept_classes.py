@@ -17,12 +17,12 @@ from chipmill.model.frames import Chips, Frames
 from chipmill.model.scene import Scene
 from chipmill.pipeline.region import CUT_VERSION, raster_key
 
-# Each region unpacks all of a scene's classes. With more, fetching its few blocks again is quicker.
+# Each region unpacks all of a scene's classes. Above this size, fetching them again is faster.
 _MOST_PIXELS = 2**22
 
 
 def classes_file(folder: Path | None, scene: Scene, frames: Chips | Frames) -> Path | None:
-    """Return the file for a scene's classes, or None if those of such chips are never kept."""
+    """Return the file for a scene's classes, or None if they are not to be cached."""
     if not (folder and scene.scl and scene.scl.file.remote and isinstance(frames, Chips)):
         return None
     if frames.first_row or len(frames) * frames.size**2 > _MOST_PIXELS:
@@ -32,7 +32,7 @@ def classes_file(folder: Path | None, scene: Scene, frames: Chips | Frames) -> P
 
 
 def origins(chips: Chips) -> Ints:
-    """Return one number for each chip's place on its grid."""
+    """Return each chip's first row and column, packed into one number."""
     return (chips.rows.astype(np.int64) << 32) + chips.cols
 
 

@@ -1,4 +1,4 @@
-"""Each scene's scaling, and the record of it that the store keeps."""
+"""Computing each scene's scaling, and the `SceneRecord` that the store keeps."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from chipmill.model.bands import STANDARD_SCALE
 from chipmill.model.layer import Layer
 from chipmill.model.records import CoarseHistogram, SceneRecord
 from chipmill.model.scene import Scene
-from chipmill.pipeline.cut.histograms import Histogram, saved_in
+from chipmill.pipeline.cut.histograms import Histogram, saved_histograms
 from chipmill.pipeline.cut.thresholds import Thresholds, fixed_thresholds, percentile_thresholds
 from chipmill.pipeline.parts import AnyPart
 
@@ -24,7 +24,7 @@ _COARSE_STEP, _COARSE_BINS = 100, 128
 def measure(layer: Layer, scene: Scene, part: AnyPart | None = None) -> SceneRecord:
     """Return a scene's record, with the thresholds of the pixels that its part counted."""
     record = SceneRecord.of(scene)
-    masked = saved_in(part) if part and layer.needs_histogram else []
+    masked = saved_histograms(part) if part and layer.needs_histogram else []
     units = record.quantification
     if layer.scale == "fixed":
         return _with_thresholds(fixed_thresholds(layer, units), record)
@@ -49,7 +49,7 @@ def pooled(
     units = scales.pop() if len(scales) == 1 else (STANDARD_SCALE,) * len(layer.bands)
     total = [Histogram()] * len(layer.bands)
     for number, part in parts.items():
-        raw = saved_in(part)
+        raw = saved_histograms(part)
         total = [a + b for a, b in zip(total, _corrected(scenes[number], raw, units), strict=True)]
     thresholds = percentile_thresholds(layer, total, units)
 
@@ -57,8 +57,7 @@ def pooled(
         values = np.float32(thresholds.values * (np.array(record.quantification) / units))
         return replace(thresholds, values=tuple(np.asarray(values).tolist()))
 
-    # An uncut scene may still be a row's first scene, whose thresholds are used to read the row
-    # back.
+    # A scene that was not cut may still be a row's first, whose thresholds the row is read with.
     uncut = {n: SceneRecord.of(s) for n, s in enumerate(scenes) if layer.timed and not s.unreadable}
     return {
         n: _with_thresholds(in_record_units(record), record)
@@ -67,7 +66,7 @@ def pooled(
 
 
 def like_earlier(new: SceneRecord, earlier: Sequence[SceneRecord]) -> SceneRecord:
-    """Give a scene the thresholds that earlier scenes pooled."""
+    """Give a new scene the global thresholds that were computed from earlier scenes."""
     if alike := next((r for r in earlier if r.quantification == new.quantification), None):
         return replace(new, thresholds=alike.thresholds, fallback=alike.fallback)
     scale = np.array(new.quantification) / STANDARD_SCALE

@@ -18,14 +18,14 @@ from chipmill.model.layer import TENSORS, Layer
 from chipmill.model.records import SceneRecord
 
 
-def stored(layer: Layer, record: SceneRecord, some: Array) -> Array:
+def stored(layer: Layer, record: SceneRecord, encoded: Array) -> Array:
     """Return the stored values of a scene's codes, given as (band or 1, pixel)."""
-    raw = codes.decode(some, record.dtype)
+    raw = codes.decode(encoded, record.dtype)
     if layer.stated_dtype:
-        _require_fit(layer, raw[some != 0])
+        _require_fit(layer, raw[encoded != 0])
     values = converted(layer, record, raw)
-    values = np.where(some == 0, np.array(layer.blank, layer.dtype), values)
-    return np.ascontiguousarray(np.broadcast_to(values, (len(layer.bands), some.shape[1])))
+    values = np.where(encoded == 0, np.array(layer.blank, layer.dtype), values)
+    return np.ascontiguousarray(np.broadcast_to(values, (len(layer.bands), encoded.shape[1])))
 
 
 def finished(layer: Layer, scale: SceneRecord, composite: Array, valid: Bools) -> Array:
@@ -40,22 +40,22 @@ def finished(layer: Layer, scale: SceneRecord, composite: Array, valid: Bools) -
 
 
 def least_value(layer: Layer) -> float:
-    """Return what a pixel of floats is stored as if it is 0 in every band, and yet holds data."""
-    # The original job keeps its bytes.
+    """Return the value to store for a float pixel that holds data but is 0 in every band."""
+    # Unclipped float32 percentiles are the original scaling, whose stored bytes must not change.
     is_original = layer.scale == "percentile" and layer.dtype == "float32" and not layer.clip
-    if "float" not in layer.dtype or layer.blank != 0 or is_original or not _computes(layer):
+    if "float" not in layer.dtype or layer.blank != 0 or is_original or not _is_computed(layer):
         return 0
     # Some processors read a float32 below `tiny` as 0, but every float16 is above that.
     return float(max(np.finfo(layer.dtype).smallest_subnormal, np.finfo("float32").tiny))
 
 
-def _computes(layer: Layer) -> bool:
+def _is_computed(layer: Layer) -> bool:
     """Tell whether stored values are computed, and so may happen to equal the nodata value."""
     return not layer.compat and (layer.scale != "raw" or (layer.blends and layer.name != TENSORS))
 
 
 def _require_fit(layer: Layer, values: Array) -> None:
-    """Refuse data that the dtype which the user asked for would change by more than rounding."""
+    """Refuse data that the requested dtype would change by more than rounding."""
     is_float = "float" in layer.dtype
     limits = np.finfo(layer.dtype) if is_float else np.iinfo(layer.dtype)
     values = values if is_float or values.dtype.kind != "f" else np.rint(values)
@@ -80,10 +80,10 @@ def converted(layer: Layer, record: SceneRecord, raw: Array) -> Array:
         if values.dtype.kind == "f" and np.dtype(layer.dtype).kind != "f":
             values = np.rint(values)
         values = values.astype(layer.dtype, copy=False)
-    if values.dtype.kind == "f" or not _computes(layer):
+    if values.dtype.kind == "f" or not _is_computed(layer):
         return values
-    beside = layer.blank - 1 if layer.blank > 0 else layer.blank + 1
-    return np.where(values == layer.blank, np.array(beside, layer.dtype), values)
+    next_to_nodata = layer.blank - 1 if layer.blank > 0 else layer.blank + 1
+    return np.where(values == layer.blank, np.array(next_to_nodata, layer.dtype), values)
 
 
 def _scaled(layer: Layer, record: SceneRecord, raw: Array) -> Array:

@@ -25,12 +25,12 @@ from chipmill.pipeline.cut.warping import read_warped
 from chipmill.pipeline.parts import ChipSink
 from chipmill.runtime.worker import Monitor
 
-_WARPS_KEPT = 2
+_CACHED_WARPS = 2
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Machine:
-    """What a task reads with, and reports to."""
+    """The decoder and backend that a task reads with, and the monitor that it reports to."""
 
     decoder: Decoder
     backend: str
@@ -50,7 +50,7 @@ class SceneReader:
     def _warp(self, frames: Frames, raster: Raster) -> Warp:
         place = raster.crs, raster.transform, raster.grid
         if place not in self._warps:
-            if len(self._warps) == _WARPS_KEPT:
+            if len(self._warps) == _CACHED_WARPS:
                 del self._warps[next(iter(self._warps))]
             with self.machine.monitor.stage("warp"):
                 self._warps[place] = Warp(frames, self.size, *place, self.layer.methods)
@@ -77,7 +77,7 @@ class SceneReader:
         scl.gather(frames if isinstance(frames, Chips) else self._warp(frames, scl.raster), sink)
 
     def count_classes(self, scl: Scl, among: Bools, sink: ChipSink | None) -> Ints:
-        """Count each chip's pixels of some classes other than no data.
+        """Count each chip's pixels whose class is marked in `among`, which must exclude nodata.
 
         Warped chips need a sink for their classes.
         """
@@ -117,7 +117,7 @@ class SceneReader:
         return read_on_cpu(read_pass, machine.monitor)
 
     def burn(self, sink: ChipSink) -> dict[str, Array]:
-        """Burn the scene's shapes, if it has any, and return what is known of each chip."""
+        """Burn the scene's shapes, if it has any, and return the flags from `burn_chips`."""
         if not (self.scene.features and isinstance(self.frames, Frames)):
             return {}
         from chipmill.pipeline.cut.burning import burn_chips

@@ -29,7 +29,7 @@ Need = TypeVar("Need", BlockPlan, Block)
 
 # Blocks are decoded and cached in runs of this many pixels. A Sentinel-2 tile is one run.
 _RUN_PIXELS = 2**26
-_RUNS_KEPT = 3
+_CACHED_RUNS = 3
 _TALLY_PIXELS = 2**22
 
 
@@ -57,14 +57,14 @@ class Scl:
             self._runs[run] = self._runs.pop(run, []) or self._read_run(run)
             pixels[to_rows, to_cols] = self._runs[run][number][from_rows, from_cols]
             used.add(run)
-        for run in list(self._runs)[: -max(_RUNS_KEPT, len(used))]:
+        for run in list(self._runs)[: -max(_CACHED_RUNS, len(used))]:
             del self._runs[run]
         return pixels
 
     def tally(self, chips: Chips, tables: Sequence[Bools], sink: ChipSink | None = None) -> Ints:
         """Count each chip's pixels that are marked in each of up to three tables of classes.
 
-        A `sink` is filled on the way, as by `gather`.
+        If a `sink` is given, it is also filled, as by `gather`.
         """
         totals = np.zeros((len(tables), len(chips.rows)), np.int32)
         packed = sum(table.astype(np.int64) << 16 * place for place, table in enumerate(tables))
@@ -98,7 +98,7 @@ class Scl:
 
     def _blocks(self, needed: Iterable[Need]) -> Iterator[tuple[Need, Array]]:
         needs = list(needed)
-        cached = [self._kept(need.window) for need in needs]
+        cached = [self._cached_block(need.window) for need in needs]
         fresh = self._read(
             [
                 (need.window, need.wanted)
@@ -109,7 +109,7 @@ class Scl:
         for need, block in zip(needs, cached, strict=True):
             yield need, next(fresh) if block is None else block
 
-    def _kept(self, window: Window) -> Array | None:
+    def _cached_block(self, window: Window) -> Array | None:
         number = window.row // self._height * self._across + window.col // self._width
         run = self._runs.get(number // self._run)
         return run[number % self._run] if run else None
@@ -122,7 +122,7 @@ class Scl:
         return list(self._read([(window, None) for window in windows]))
 
     def _read(self, pieces: list[Piece]) -> Iterator[Array]:
-        """Yield the classes of each block, with the mask's buffer."""
+        """Yield the classes of each block, with the cloud buffer applied."""
 
         def read(batch: list[Request]) -> list[Array]:
             with self._monitor.stage("decode"):
@@ -145,7 +145,7 @@ class Scl:
     def _classes(self, bands: list[Array]) -> Array:
         if self._is_band:
             return (bands[0] != 0).view(np.uint8)
-        return _classes(self._mask, self.raster.work_dtype, bands)
+        return _to_classes(self._mask, self.raster.work_dtype, bands)
 
 
 def _copy(block: Array, chips: ChipView, sink: ChipSink) -> None:
@@ -166,7 +166,7 @@ def tally_chips(sink: ChipSink, tables: Sequence[Bools]) -> Ints:
     return totals
 
 
-def _classes(mask: QualityMask, work_dtype: str, bands: Sequence[Array]) -> Array:
+def _to_classes(mask: QualityMask, work_dtype: str, bands: Sequence[Array]) -> Array:
     """Turn the codes of a block's bands into SCL classes."""
     block = bands[0]
     values = block if work_dtype == "uint16" else codes.decode(block, work_dtype)

@@ -34,7 +34,7 @@ from chipmill.store.writing import replacing
 class Scores(TaskResult):
     """A scene's counts return through Dask, so that choosing needs no shared disk."""
 
-    packed: bytes = b""  # the contents of their file
+    packed: bytes = b""  # the contents of the file of scores
     classes: bytes = b""  # the contents of the scene's `classes_file`, if it has one
 
     def save(self, file: Path, classes_file: Path | None, scratch: Path) -> None:
@@ -48,8 +48,8 @@ class Scores(TaskResult):
 class Scoring:
     """Counts how many of each chip's pixels hold `data`, are `cloud` and are `clear`.
 
-    The cloud mask gives all three counts. Unless it also shows where there is no data, the band
-    with the least data limits `data` and `clear`, or the bands' mean if they count `by_band`.
+    The cloud mask gives all three counts. If the mask does not show nodata, `data` and `clear` are
+    also limited by the band with the least data, or with `by_band`, by the mean of the bands.
     Without a mask, nothing is cloud.
     """
 

@@ -1,4 +1,4 @@
-"""Each GPU worker decodes and cuts a small known scene, and must get the CPU's bytes."""
+"""The GPU self-check. Each worker decodes and cuts a small known scene, and must match the CPU."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def check_workers(runtime: Runtime, decoder: Decoder = "auto") -> dict[str, bool
 
 
 def check_here(decoder: Decoder) -> bool:
-    """Check this process's GPU, and tell whether nvImageCodec decoded. Only "auto" uses that."""
+    """Check this process's GPU, and tell whether nvImageCodec decoded. Only "auto" tries it."""
     with tempfile.TemporaryDirectory(prefix="chipmill-") as name:
         with _stage("start"):
             from chipmill.pipeline.cut import device
@@ -101,7 +101,7 @@ def _stage(name: str) -> Iterator[None]:
 def _compare(actual: Array, expected: Array) -> None:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise _Mismatch(
-            f"it gave {actual.dtype} {actual.shape} for {expected.dtype} {expected.shape}"
+            f"it gave {actual.dtype} {actual.shape} instead of {expected.dtype} {expected.shape}"
         )
     if wrong := np.count_nonzero(actual != expected):
         raise _Mismatch(f"{wrong:,} of {expected.size:,} values differ from the CPU's")

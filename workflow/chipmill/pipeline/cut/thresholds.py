@@ -38,7 +38,8 @@ def percentile_thresholds(
 
     All bands fall back together, which keeps the colours true.
     """
-    least, values = 1 if layer.compat else MIN_MASK_PIXELS, list[float]()
+    least = 1 if layer.compat else MIN_MASK_PIXELS
+    values: list[float] = []
     for band, histogram in zip(layer.bands, histograms, strict=True):
         if band in layer.index_bands:  # it is never scaled, so it must not cause a fallback
             values.append(fixed_thresholds(layer, units).values[len(values)])

@@ -20,7 +20,7 @@ from chipmill.model.layer import TENSORS, Layer
 from chipmill.model.scene import Decoder, Raster, Scene
 from chipmill.pipeline.cut.block_plans import BlockPlan, Mask, needed_pieces
 from chipmill.pipeline.cut.block_views import MaskView
-from chipmill.pipeline.cut.collars import in_turns
+from chipmill.pipeline.cut.collars import rasters_in_rounds
 from chipmill.pipeline.cut.histograms import Histogram
 from chipmill.pipeline.cut.stream import Counter, by_file
 from chipmill.pipeline.parts import ChipSink
@@ -31,7 +31,7 @@ _STEPS_BETWEEN_RELEASES = 32
 
 
 @dataclass(frozen=True, slots=True)
-class _Need(Request):
+class _WarpRequest(Request):
     block: Block | None
     mask: MaskView | None
 
@@ -51,13 +51,13 @@ class Resampler:
         self,
         monitor: Monitor,
         masked: Iterable[BlockPlan] = (),
-        count: Callable[[int, Array, MaskView], None] = lambda band, pixels, under: None,
+        count: Callable[[int, Array, MaskView], None] = lambda band, pixels, view: None,
     ) -> None:
         """Decode each needed block once. The blocks in `masked` are also passed to `count`."""
         raster = self.reader.raster
         chips = [self.sink.chips[band] for band in self.bands]
 
-        def decode(batch: list[_Need]) -> list[tuple[Block, list[Array]]]:
+        def decode(batch: list[_WarpRequest]) -> list[tuple[Block, list[Array]]]:
             with monitor.stage("decode"):
                 decoded = [
                     [
@@ -66,11 +66,11 @@ class Resampler:
                     ]
                     for bands in read_together(batch)
                 ]
-            for need, bands in zip(batch, decoded, strict=True):
-                if need.mask:
+            for request, bands in zip(batch, decoded, strict=True):
+                if request.mask:
                     with monitor.stage("histogram"):
                         for band, pixels in zip(self.bands, bands, strict=True):
-                            count(band, pixels, need.mask)
+                            count(band, pixels, request.mask)
             return [(n.block, bands) for n, bands in zip(batch, decoded, strict=True) if n.block]
 
         def fill(item: tuple[Block, list[Array]]) -> None:
@@ -82,14 +82,14 @@ class Resampler:
                 self.sink.release()
             monitor.progress(0)
 
-        with closing(in_threads(decode, batched(self._needs(masked)), ahead=1)) as batches:
+        with closing(in_threads(decode, batched(self._requests(masked)), ahead=1)) as batches:
             blocks: Iterable[tuple[Block, list[Array]]] = (x for batch in batches for x in batch)
             if self.warp.halo.any():
                 blocks = bordered(blocks, self.warp.halo)
             for _ in in_threads(fill, blocks, ahead=1):
                 pass
 
-    def _needs(self, masked: Iterable[BlockPlan]) -> Iterator[_Need]:
+    def _requests(self, masked: Iterable[BlockPlan]) -> Iterator[_WarpRequest]:
         def corner(each: Block | BlockPlan) -> tuple[int, int]:
             return each.window.row, each.window.col
 
@@ -100,35 +100,35 @@ class Resampler:
             block = next((each for each in both if isinstance(each, Block)), None)
             mask = next((each.mask for each in both if isinstance(each, BlockPlan)), None)
             wanted = both[0].wanted | both[-1].wanted
-            yield _Need(self.reader, both[0].window, self.indexes, wanted, block, mask)
+            yield _WarpRequest(self.reader, both[0].window, self.indexes, wanted, block, mask)
 
 
 def read_warped(
     scene: Scene,
     layer: Layer,
-    onto: Callable[[Raster], Warp],
+    warp_for: Callable[[Raster], Warp],
     sink: ChipSink,
     mask: Mask | None,
     decoder: Decoder,
     monitor: Monitor,
 ) -> list[Histogram]:
-    """Like `read_on_cpu`, for frames that `onto` places on each raster."""
+    """Like `read_on_cpu`, for frames off the raster's grid. `warp_for` gives a raster's warp."""
     by_thread: list[dict[int, Counter]] = [
         defaultdict(lambda: Counter(scene.work_dtype)) for _ in scene.bands
     ]
 
-    def count(band: int, pixels: Array, under: MaskView) -> None:
+    def count(band: int, pixels: Array, view: MaskView) -> None:
         if mask:
-            by_thread[band][threading.get_ident()].add(pixels, under, mask.classes)
+            by_thread[band][threading.get_ident()].add(pixels, view, mask.classes)
 
-    for rasters in in_turns(scene, sink):
+    for rasters in rasters_in_rounds(scene, sink):
         for file, bands in by_file(rasters.items()):
             with BlockReader(file, decoder) as reader:
                 Resampler(
                     reader=reader,
                     indexes=[rasters[band].index for band in bands],
                     bands=bands,
-                    warp=onto(file),
+                    warp=warp_for(file),
                     sink=sink,
                     nodata=np.nan if layer.name == TENSORS else layer.blank,
                 ).run(monitor, needed_pieces(file, None, mask) if mask else (), count)

@@ -1,8 +1,8 @@
-"""From code blocks to wavelet coefficients: forming batches, and filling and emptying lanes.
+"""Decoding code blocks into wavelet coefficients, in batches of one block for each SIMD lane.
 
-What bounds the unchecked accesses here: `covers` limits a block's sides, planes and length, and the
-packet parser keeps its bytes inside the data. Each buffer is then sized for the blocks at hand, and
-a lane's position in the stream stops at its block's end, whatever the bytes say.
+Array accesses here are unchecked. They are safe because `covers` limits a block's sides, planes and
+length, and the packet parser keeps its bytes inside the data. Each buffer is sized for the given
+blocks, and a lane's position in the stream stops at its block's end, whatever the bytes are.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from chipmill.model.arrays import Array, Ints
 _MOST_PLANES = 24
 _MOST_BYTES = 1 << 16
 
-# The rows of `lanes` that describe a batch. It later holds some columns of coefficients.
+# The rows of `lanes` that describe a batch. `_unload` later reuses the array for coefficients.
 _POSITION, _END, _HEIGHT, _WIDTH, _PLANES, _ORIENTATION = range(6)
 
 
@@ -49,14 +49,14 @@ def covers(blocks: Array) -> bool:
 
 
 def decode_blocks(data: Array, blocks: Array, space: Workspace) -> Array:
-    """Return the coefficients of blocks that the lanes cover, and set where each one's are.
+    """Return the coefficients of blocks that `covers` accepts, and set their `target` and `stride`.
 
-    `data` must go on for `PADDING` bytes after the last block.
+    `data` must extend for `PADDING` bytes after the last block.
     """
-    # A batch takes every step that any lane does, so its blocks should be alike.
+    # A batch takes every step that any of its lanes needs, so similar blocks are batched together.
     side = np.maximum(blocks["height"], blocks["width"]).astype(np.int64)
     order = np.argsort(-(side << 32 | blocks["planes"].astype(np.int64) << 24 | blocks["length"]))
-    coefficients = space.array("coefficients", (_allot(blocks, order),), np.int32)
+    coefficients = space.array("coefficients", (_assign_targets(blocks, order),), np.int32)
     longest = int(blocks["length"].max(initial=0))
     stream = space.array("stream", (LANES * (longest + 2 * PADDING),), np.uint8)
     samples = space.array("samples", (MAGNITUDE + _MOST_PLANES // 8 * AREA, LANES), np.int8)
@@ -66,30 +66,30 @@ def decode_blocks(data: Array, blocks: Array, space: Workspace) -> Array:
 
 
 @kernel
-def _allot(blocks: Array, order: Ints) -> int:
+def _assign_targets(blocks: Array, order: Ints) -> int:
     """Lay each batch's coefficients out as (lane, y, x), and return how many there are in all."""
     total = 0
     for first in range(0, len(order), LANES):
-        some = order[first : first + LANES]
-        height, width, _ = _greatest(blocks, some)
+        batch = order[first : first + LANES]
+        height, width, _ = _largest_dimensions(blocks, batch)
         width = -(-width // EDGE) * EDGE
-        for lane in range(len(some)):
-            block = blocks[some[lane]]
-            block.target, block.stride = total + lane * _step(height, width), width
-        total += LANES * _step(height, width)
+        for lane in range(len(batch)):
+            block = blocks[batch[lane]]
+            block.target, block.stride = total + lane * _lane_stride(height, width), width
+        total += LANES * _lane_stride(height, width)
     return total
 
 
 @inline
-def _step(height: int, width: int) -> int:
-    """Lanes are filled side by side, so a power of two apart they would fight for the cache."""
+def _lane_stride(height: int, width: int) -> int:
+    """Lanes are written together, so a stride that is a power of two causes cache conflicts."""
     return height * width + (16 if height * width >= 256 else 0)
 
 
 @inline
-def _greatest(blocks: Array, some: Ints) -> tuple[int, int, int]:
+def _largest_dimensions(blocks: Array, batch: Ints) -> tuple[int, int, int]:
     height = width = planes = 0
-    for index in some:
+    for index in batch:
         block = blocks[index]
         height, width = max(height, block.height), max(width, block.width)
         planes = max(planes, block.planes)
@@ -107,22 +107,22 @@ def _decode_batches(
     lanes: Array,
 ) -> None:
     for first in range(0, len(order), LANES):
-        some = order[first : first + LANES]
-        height, width, planes = _greatest(blocks, some)
-        _load(data, blocks, some, stream, lanes)
+        batch = order[first : first + LANES]
+        height, width, planes = _largest_dimensions(blocks, batch)
+        _load(data, blocks, batch, stream, lanes)
         _reset(vectors(samples), vectors(lanes), height, width, planes)
         _run(stream, vectors(samples), vectors(lanes), height, width, planes)
-        _unload(vectors(samples), lanes, coefficients, blocks[some[0]], height, planes)
+        _unload(vectors(samples), lanes, coefficients, blocks[batch[0]], height, planes)
 
 
 @helper
-def _load(data: Array, blocks: Array, some: Ints, stream: Array, lanes: Array) -> None:
+def _load(data: Array, blocks: Array, batch: Ints, stream: Array, lanes: Array) -> None:
     """Give each block a lane. A lane without one has no samples, and so decodes nothing."""
     for field in range(_ORIENTATION + 1):
         vectors(lanes)[field] = 0
     at = 0
-    for lane in range(len(some)):
-        block = blocks[some[lane]]
+    for lane in range(len(batch)):
+        block = blocks[batch[lane]]
         end = unstuff(data, block.start, block.start + block.length, stream, at)
         lanes[_POSITION, lane], lanes[_END, lane] = 8 * at, 8 * end
         lanes[_HEIGHT, lane], lanes[_WIDTH, lane] = block.height, block.width
@@ -153,9 +153,9 @@ def _run(stream: Array, samples: Any, fields: Any, height: int, width: int, plan
 
 @helper
 def _unload(samples: Any, lanes: Array, out: Array, first: Any, height: int, planes: int) -> None:
-    """Write the coefficients where `_allot` put them. Past a block's edge they mean nothing."""
+    """Write the coefficients to their targets. Values past a block's edge are meaningless."""
     target, width = first.target, first.stride
-    step = _step(height, width)
+    step = _lane_stride(height, width)
     for y in range(height):
         for x in range(0, width, EDGE):
             for n in range(EDGE):

@@ -1,4 +1,4 @@
-"""The three ways that the decoder is compiled. None allocates, so none counts references."""
+"""The decoder's numba decorators. Its code allocates nothing, so reference counting is off."""
 
 from functools import partial
 
@@ -10,5 +10,5 @@ _INTERNAL = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model"
 
 kernel = partial(compiling.kernel, _nrt=False, no_cfunc_wrapper=True)  # called from Python
 helper = njit(_nrt=False, **_INTERNAL)  # called from compiled code
-# Vectors stay in registers only if all that handles them ends up in one function.
+# Vectors stay in registers only if all the code that uses them is inlined into one function.
 inline = njit(_nrt=False, forceinline=True, **_INTERNAL)

@@ -45,7 +45,7 @@ def generic(builder: Any, name: str, *args: Value) -> Value:
 
 
 def lookup_bytes(builder: Any, cpu: set[str], table: Sequence[int], index: Value) -> Value:
-    """Return table[index]. Up to 16 entries it must be in range; up to 64, it counts modulo 64."""
+    """Return table[index]. The index must be in range, but wraps at 64 with over 16 entries."""
     lanes = index.type.count
     if len(table) > 16 and "avx512vbmi" in cpu:
         entries = constant(I8, _padded(table, 64))
@@ -72,7 +72,7 @@ def lookup_bytes(builder: Any, cpu: set[str], table: Sequence[int], index: Value
 
 
 def join(builder: Any, low: Value, high: Value) -> Value:
-    """Make words of two vectors of bytes.
+    """Combine vectors of low and high bytes into a vector of words.
 
     x86 does so cheaply only within each 16 bytes. The words therefore lie in an order of their
     own, which `narrow` undoes: the first eight lanes of every sixteen, and then the others.
@@ -83,7 +83,7 @@ def join(builder: Any, low: Value, high: Value) -> Value:
 
 
 def narrow(builder: Any, cpu: set[str], words: Value) -> Value:
-    """Make bytes of words that are below 0x8000. Those above 127 become 127."""
+    """Convert words below 0x8000 to bytes, saturating at 127."""
     lanes = words.type.count
     result = ir.VectorType(I8, lanes)
     if "avx2" in cpu:

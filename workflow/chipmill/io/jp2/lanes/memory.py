@@ -1,7 +1,7 @@
-"""Access to memory that numba has no words for.
+"""Memory operations that numba does not provide.
 
 As with numba's own arrays, indices are checked only under NUMBA_BOUNDSCHECK=1. Every load and
-store of the vector code finds its address through `address`, so that setting sees them all.
+store of the vector code finds its address through `address`, so that setting checks them all.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from numba.extending import intrinsic
 from chipmill.io.jp2.lanes.instructions import I32, I64, Value, constant, generic
 from chipmill.io.jp2.workspace import CACHE_LINE
 
-EDGE = 8  # of the squares that `store_transposed` turns
+EDGE = 8  # the side of the squares that `store_transposed` transposes
 
 
 def address(context: Any, builder: Any, data: Value, size: Value, at: Value, kind: Any) -> Value:
-    """Point at a value of some kind that starts at `data[at]`, where there are `size` items."""
+    """Return a pointer to a value of type `kind` at `data[at]`. `data` has `size` items."""
     if context.enable_boundscheck:
         items = context.get_abi_sizeof(kind) // context.get_abi_sizeof(data.type.pointee)
         for index in (at, builder.add(at, I64(items - 1))):
@@ -72,7 +72,7 @@ def store_big_endian(typer: Any, array: Any, at: Any, word: Any) -> Any:
 def store_transposed(
     typer: Any, source: Any, start: Any, source_step: Any, target: Any, at: Any, target_step: Any
 ) -> Any:
-    """Turn a square of int32. Its rows are a step apart, from `source[start]` and `target[at]`."""
+    """Transpose a square of int32 from `source[start]` to `target[at]`. Steps are row strides."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
         def places(kind: Any, array: Value, first: Value, step: Value) -> list[Value]:

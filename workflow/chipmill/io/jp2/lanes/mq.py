@@ -57,16 +57,16 @@ Coder = struct(
     c=Words,  # the standard's Chigh
     next=Words,  # the bits that follow it
     after=Words,
-    spare=Bytes,  # how many bits of those two are valid. If it is negative, `c` is owed some
+    spare=Bytes,  # the valid bits in `next` and `after`. If negative, `c` lacks that many bits
     stream=Stream,
-    position=Ints,  # of the bit after the valid ones
-    end=Ints,  # of four bytes of ones, which stand for all that is past a block's end
+    position=Ints,  # the offset of the first bit that has not been loaded
+    end=Ints,  # the offset of four bytes of ones, which stand for everything past a block's end
 )
 
 
 @inline
 def start_coder(coder: Any, stream: Array, position: Lanes, end: Lanes) -> None:
-    """Begin to decode at these bits of an unstuffed stream."""
+    """Start decoding at these bit offsets of an unstuffed stream."""
     coder.stream, coder.position, coder.end = stream_of(stream), position, end
     coder.a, coder.spare = as_words(0x8000), as_bytes(-15)  # `c` begins with 15 bits
     _refill(coder)
@@ -74,7 +74,7 @@ def start_coder(coder: Any, stream: Array, position: Lanes, end: Lanes) -> None:
 
 @inline
 def decide(coder: Any, states: Any, context: Lanes, active: Lanes) -> Lanes:
-    """Decode a symbol in each active lane, in that lane's context. The rest give False."""
+    """Decode a symbol in each active lane, in that lane's context. Other lanes give False."""
     state = states[context]
     qe = join(where(active, _qe_low(state), 0), where(active, _qe_high(state), 0))
     lps, adapt = _divide(coder, qe, _qe_shift(state))
@@ -96,7 +96,7 @@ def decide_uniform(coder: Any, active: Lanes) -> Lanes:
 
 @inline
 def _divide(coder: Any, qe: Lanes, qe_shift: Lanes) -> tuple[Lanes, Lanes]:
-    """Return where the less probable symbol came, and where the interval was renormalised.
+    """Return the lanes that decoded the less probable symbol, and the lanes that renormalised.
 
     A lane whose `qe` is zero stays as it is.
     """
@@ -129,13 +129,13 @@ def _keep_filled(coder: Any) -> None:
 
 @inline
 def _refill(coder: Any) -> None:
-    """Load more bits, and put in `c` those that it was owed."""
-    owed = maximum(0 - coder.spare, 0)
-    position = minimum(coder.position - as_ints(coder.spare + owed), coder.end)
+    """Load more bits, and give `c` the bits that it lacks."""
+    missing = maximum(0 - coder.spare, 0)
+    position = minimum(coder.position - as_ints(coder.spare + missing), coder.end)
     used = position & 7
     bits = gather_big_endian(coder.stream, position >> 3) << used
     coder.next, coder.after = as_words(bits >> 16), as_words(bits)
     coder.spare = as_bytes(32 - used)
     coder.position = position + 32 - used
-    coder.c |= shift_left(as_words(0), coder.next, owed)
-    _consume(coder, owed)
+    coder.c |= shift_left(as_words(0), coder.next, missing)
+    _consume(coder, missing)

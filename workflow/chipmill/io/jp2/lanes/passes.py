@@ -3,9 +3,10 @@
 All lanes visit the same sample at the same time. Those with nothing to decode there are masked,
 and a step that no lane needs is skipped. Each sample has a byte in each of these arrays:
 
-STAMP       While insignificant, the last plane that coded it, so it is due if `stamp > plane`.
-            That starts as the block's number of planes, or as 0 outside the block, which is how
-            blocks of any size and depth share a batch. Later, ~p, where p is its highest plane.
+STAMP       For an insignificant sample, the last plane that coded it, so it is still to be coded
+            if `stamp > plane`. The stamp starts as the block's number of planes, or as 0 outside
+            the block, which lets blocks of any size and depth share a batch. For a significant
+            sample, the stamp is ~p, where p is its highest plane.
 NEIGHBOURS  A weighted count of its significant neighbours, which determines its context.
 SIGN        0 while it is insignificant, then POSITIVE or NEGATIVE.
 MAGNITUDE   Its refinement bits. There is one such array for each eight planes.
@@ -31,7 +32,7 @@ from chipmill.io.jp2.lanes.simd import (
 )
 from chipmill.io.jp2.lanes.structs import struct
 
-SIDE = 64  # of the largest code block
+SIDE = 64  # the side of the largest code block
 # Samples lie in the order that they are visited, inside a border.
 COLUMN = 4
 STRIPE = (SIDE + 4) * COLUMN
@@ -61,14 +62,14 @@ _zero_context = table(
     + [_plain_context(count) for count in range(_MOST_PLAIN + 1)],
 )
 # Table D.2, from the sum of two neighbours' signs.
-_LEANING = (0, 1, 1, -1, 0, 0, -1)
-_vertical_leaning = table(_LEANING)
-_horizontal_leaning = table([3 * leaning for leaning in _LEANING])
+_CONTRIBUTION = (0, 1, 1, -1, 0, 0, -1)
+_vertical_contribution = table(_CONTRIBUTION)
+_horizontal_contribution = table([3 * each for each in _CONTRIBUTION])
 
 _Batch = struct(
     "Batch",
     samples=Vectors(Bytes),
-    # What each lane's orientation makes of a neighbour, and its part of `_zero_context`.
+    # By each lane's orientation: the neighbours' weights, and the lane's range of `_zero_context`.
     horizontal=Bytes,
     vertical=Bytes,
     diagonal=Bytes,
@@ -84,6 +85,7 @@ _Batch = struct(
 
 @inline
 def place(y: int, x: int) -> int:
+    """Return a sample's index in each of the arrays."""
     return ((y >> 2) + 1) * STRIPE + (x + 1) * COLUMN + (y & 3)
 
 
@@ -103,7 +105,7 @@ def decode(
     batch.refinement_states, batch.run_state = bank(3), bank(1)
     batch.zero_states[0], batch.run_state[0] = 4, 3  # table D.7
 
-    # With a constant four rows LLVM would unroll the passes, to compile slowly for no gain.
+    # With a constant four rows, LLVM would unroll the passes, which compiles slowly for no gain.
     for plane in range(planes - 1, -1, -1):
         if plane < planes - 1:
             for y in range(0, height, 4):
@@ -189,21 +191,21 @@ def _become_significant(
     above = at - 1 if row > 0 else at - STRIPE + 3
     below = at + 1 if row < 3 else at + STRIPE - 3
 
-    _count(samples, below, where(found, batch.vertical, 0), where(found, batch.diagonal, 0))
-    _count(samples, above, where(found, batch.vertical, 0), where(found, batch.diagonal, 0))
-    _count(samples, at, 0, where(found, batch.horizontal, 0))
+    _add_weights(samples, below, where(found, batch.vertical, 0), where(found, batch.diagonal, 0))
+    _add_weights(samples, above, where(found, batch.vertical, 0), where(found, batch.diagonal, 0))
+    _add_weights(samples, at, 0, where(found, batch.horizontal, 0))
 
-    # Table D.3 is symmetric: the size of this sum is the context, and its sign the prediction.
-    leaning = _horizontal_leaning(samples[SIGN + at - COLUMN] + samples[SIGN + at + COLUMN])
-    leaning += _vertical_leaning(samples[SIGN + above] + samples[SIGN + below])
-    surprise = mq.decide(coder, batch.sign_states, maximum(leaning, 0 - leaning), found)
-    sign = where(surprise ^ (leaning < 0), as_bytes(NEGATIVE), POSITIVE)
+    # Table D.3 is symmetric: this sum's magnitude is the context, and its sign the prediction.
+    total = _horizontal_contribution(samples[SIGN + at - COLUMN] + samples[SIGN + at + COLUMN])
+    total += _vertical_contribution(samples[SIGN + above] + samples[SIGN + below])
+    flipped = mq.decide(coder, batch.sign_states, maximum(total, 0 - total), found)
+    sign = where(flipped ^ (total < 0), as_bytes(NEGATIVE), POSITIVE)
     samples[SIGN + at] = where(found, sign, samples[SIGN + at])
     samples[STAMP + at] = where(found, ~plane, samples[STAMP + at])
 
 
 @inline
-def _count(samples: Any, at: int, middle: Lanes, sides: Lanes) -> None:
+def _add_weights(samples: Any, at: int, middle: Lanes, sides: Lanes) -> None:
     samples[NEIGHBOURS + at] += middle
     samples[NEIGHBOURS + at - COLUMN] += sides
     samples[NEIGHBOURS + at + COLUMN] += sides

@@ -45,7 +45,7 @@ class Vector(types.Type):
 
 
 class Span(types.Type):
-    """The address and the number of some items."""
+    """A pointer and a number of items."""
 
     def __init__(self, name: str, item: Any) -> None:
         self.item = item
@@ -53,7 +53,7 @@ class Span(types.Type):
 
 
 class Vectors(Span):
-    """Some vectors. If their number is a constant, each lane can index its own."""
+    """An array of vectors. If its length is a constant, each lane can use a different index."""
 
     def __init__(self, vector: Vector, count: int | None = None) -> None:
         self.vector, self.count = vector, count
@@ -93,7 +93,7 @@ def _item(context: Any, builder: Any, span: Value, at: Value, kind: Any = None) 
 
 
 def _convert(builder: Any, value: Any, source: Any, target: Any) -> Any:
-    """Make a vector of one kind from an integer or from a vector of another."""
+    """Convert an integer, or a vector of another type, to a vector of the `target` type."""
     if source == target or not isinstance(target, Vector):
         return value
     if source == Words:
@@ -113,7 +113,7 @@ def _convert(builder: Any, value: Any, source: Any, target: Any) -> Any:
 
 
 def _common(*kinds: Any) -> Any:
-    """Return the one kind of vector among some operands, if the rest are integers."""
+    """Return the operands' one vector type, or None unless all other operands are integers."""
     found = {kind for kind in kinds if not isinstance(kind, types.Integer)}
     return kind if len(found) == 1 and isinstance(kind := found.pop(), Vector) else None
 
@@ -220,13 +220,13 @@ def rarely_any_lane(typer: Any, mask: Any) -> Any:
 
 @intrinsic
 def join(typer: Any, low: Any, high: Any) -> Any:
-    """Make Words of their low and high Bytes."""
+    """Combine low and high Bytes into Words."""
     return Words(Bytes, Bytes), lambda _, builder, __, args: instructions.join(builder, *args)
 
 
 @intrinsic
 def narrow(typer: Any, words: Any) -> Any:
-    """Make Bytes of Words that are below 0x8000. Those above 127 become 127."""
+    """Convert Words below 0x8000 to Bytes, saturating at 127."""
     return Bytes(Words), lambda _, builder, __, args: instructions.narrow(builder, _CPU, *args)
 
 
@@ -242,7 +242,7 @@ def shift_left(typer: Any, high: Any, low: Any, count: Any) -> Any:
 
 
 def table(entries: Iterable[int]) -> Any:
-    """Make a function that looks Bytes up among at most 16 entries, or 64 for indices modulo 64."""
+    """Make a function that looks Bytes up in a table of at most 64 entries, by `lookup_bytes`."""
     values = [entry % 256 for entry in entries]
 
     @intrinsic

@@ -19,9 +19,10 @@ _ONES, _TOPS = np.uint64(0x0101010101010101), np.uint64(0x8080808080808080)
 
 @inline
 def unstuff(data: Array, start: int, stop: int, out: Array, at: int) -> int:
-    """Write data[start:stop] from out[at] as plain bits, then ones. Return where just ones are.
+    """Copy data[start:stop] to out[at:] without stuffed bits, and pad it with ones.
 
-    The byte after 0xFF overlaps it by one bit, and the two are added.
+    Returns the offset of the first byte that is all padding. The byte after 0xFF overlaps it by one
+    bit, and the two are added.
     """
     first, held, count = at, np.uint64(0), 0
     while start < stop:

@@ -1,8 +1,8 @@
-"""Finding where a file's tiles lie.
+"""Finding the offset and length of each tile in a file.
 
-Without TLM, as in most of ESA's files, only each tile's header tells where the next one starts. A
-local file is walked from header to header. In a remote one, each step would be a request, so a
-tile is searched for where its number suggests. That works because no packet holds an SOT marker.
+Most of ESA's files have no TLM index, so only a tile's header tells where the next tile starts. A
+local file is walked from header to header. In a remote file each step would be a request, so we
+estimate a tile's offset from its number and search there for its SOT marker, which no packet holds.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ _MOST_STEPS = 2
 _MOST_WINDOWS = 16
 
 
-class Places:
-    """Where each tile lies in one version of a file. Any number of threads may ask."""
+class TileIndex:
+    """The location of each tile in one version of a file. It is thread-safe."""
 
     def __init__(self, first: int, end: int, *, is_remote: bool = False) -> None:
         self._first, self._next, self._end = first, first, end
-        self._searches, self._lock = is_remote, threading.Lock()
+        self._may_search, self._lock = is_remote, threading.Lock()
         self._found: dict[int, tuple[int, int]] = {}
         self._asked: set[int] = set()
         self._headers: dict[int, bytes] = {}
@@ -46,13 +46,13 @@ class Places:
         with self._lock:
             self._found = self._found or syntax.listed_tiles(codestream, count)
 
-    def of(self, source: Bytes, tile: int, count: int) -> tuple[int, int, bytes]:
-        """Return a tile's offset and length, and its first bytes if they came with the search."""
+    def locate(self, source: Bytes, tile: int, count: int) -> tuple[int, int, bytes]:
+        """Return a tile's offset and length, and its first bytes if the search has read them."""
         self._asked.add(tile)
         with self._lock:
             # Threads arrive in any order, but a tile is cheapest to find from the one before it.
-            # A search fails if the file's tiles are out of order, and then no other is tried.
-            self._searches = self._searches and all(
+            # A search fails if the file's tiles are out of order, and then searching stops.
+            self._may_search = self._may_search and all(
                 self._search(source, each, count) for each in sorted(self._asked) if each <= tile
             )
             while tile not in self._found:
@@ -112,6 +112,6 @@ class Places:
 
 
 @lru_cache(maxsize=512)
-def remote_places(_location: str, _stamp: str, first: int, end: int) -> Places:
-    """Return what this process knows of a remote file, which it may open many times in a run."""
-    return Places(first, end, is_remote=True)
+def remote_index(_location: str, _stamp: str, first: int, end: int) -> TileIndex:
+    """Return this process's index of a remote file, which a run may open many times."""
+    return TileIndex(first, end, is_remote=True)
