@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -42,13 +42,20 @@ class TiffIndex:
     samples: int  # interleaved in a tile
     differenced: bool
 
-    def spans(self, rows: Sequence[int], cols: Sequence[int], bands: Sequence[int]) -> Ints:
+    def spans(
+        self, rows: Sequence[int], cols: Sequence[int], bands: Sequence[int]
+    ) -> list[tuple[int, int]]:
         """Return the start and end byte of each tile that overlaps a rectangle of pixels."""
-        planes = list(bands) if len(self.offsets) > 1 else [0]
-        down = slice(rows[0] // self.height, -(-rows[1] // self.height))
-        across = slice(cols[0] // self.width, -(-cols[1] // self.width))
-        starts, sizes = self.offsets[planes, down, across], self.sizes[planes, down, across]
-        return np.stack([starts, starts + sizes], axis=-1).reshape(-1, 2)
+        down = range(rows[0] // self.height, -(-rows[1] // self.height))
+        across = range(cols[0] // self.width, -(-cols[1] // self.width))
+        planes = bands if len(self.offsets) > 1 else [0]
+        return [self.span(*place) for place in product(planes, down, across)]
+
+    def span(self, plane: int, row: int, col: int) -> tuple[int, int]:
+        """Return the start and end byte of one tile."""
+        # Indexing with arrays would release the GIL, which is slow while many threads fetch.
+        start = self.offsets.item(plane, row, col)
+        return start, start + self.sizes.item(plane, row, col)
 
     def can_inflate(self, window: Window, needed: Bools) -> bool:
         """Tell whether `inflate` can decode the needed tiles of a window.
@@ -59,7 +66,7 @@ class TiffIndex:
             return False
         top, left = window.row // self.height, window.col // self.width
         sizes = self.sizes[:, top : top + needed.shape[0], left : left + needed.shape[1]]
-        return bool(sizes[:, needed].all())
+        return bool(sizes.all() or sizes[:, needed].all())
 
 
 def read_tags(source: Bytes, *, masks: bool = False) -> Any:
@@ -172,14 +179,12 @@ def _inflate_plane(
     samples: Sequence[int],
 ) -> list[Array]:
     top, left = window.row // tiles.height, window.col // tiles.width
-    inside = plane, slice(top, top + needed.shape[0]), slice(left, left + needed.shape[1])
-    offsets, sizes = tiles.offsets[inside], tiles.sizes[inside]
-    spans = np.column_stack([offsets[needed], offsets[needed] + sizes[needed]]).tolist()
-    fetched = read_spans(source, spans)
-    if spans and needed.size == 1 and window.width == tiles.width:
+    places = [(i, j) for i, row in enumerate(needed.tolist()) for j, flag in enumerate(row) if flag]
+    fetched = read_spans(source, [tiles.span(plane, top + i, left + j) for i, j in places])
+    if places and needed.size == 1 and window.width == tiles.width:
         return _inflate_tile(next(fetched), tiles, window.height, slice(None), samples)
     pixels = np.zeros((len(samples), window.height, window.width), tiles.dtype.newbyteorder("="))
-    for (i, j), data in zip(np.argwhere(needed).tolist(), fetched, strict=True):
+    for (i, j), data in zip(places, fetched, strict=True):
         top, left = i * tiles.height, j * tiles.width
         targets = pixels[:, top : top + tiles.height, left : left + tiles.width]
         tile_rows = slice(max(0, rows.start - top), max(0, rows.stop - top))

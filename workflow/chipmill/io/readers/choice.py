@@ -43,7 +43,7 @@ def _choose(raster: Raster, decoder: Decoder, stack: ExitStack) -> Reader:
     def fetch(tile: Rectangle, index: int) -> Fetched | None:
         if tiles is None or not raster.file.remote:
             return None
-        return Fetched(source, tiles.spans(*tile, [index - 1]).tolist())
+        return Fetched(source, tiles.spans(*tile, [index - 1]))
 
     # GDAL presents some single-strip files as rows, and decodes from the strip's start to reach
     # each row.

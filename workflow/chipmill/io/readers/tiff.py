@@ -29,11 +29,10 @@ class TiffReader(Reader):
         tiles = Traffic(len(runs), sum(end - start for start, end in runs))
         return tiles + self._gdal.traffic(selection) if self._raster.mask == 0 else tiles
 
-    def _spans(self, selection: Selection) -> list[list[int]]:
+    def _spans(self, selection: Selection) -> list[tuple[int, int]]:
         bands = self._bands(selection)
         _, rectangles = needed_rectangles(self._raster, selection.window, selection.wanted)
-        spans = [self._tiles.spans(rows, cols, bands).tolist() for rows, cols in rectangles]
-        return [span for some in spans for span in some]
+        return [span for rows, cols in rectangles for span in self._tiles.spans(rows, cols, bands)]
 
     def decode(self, selection: Selection, fetched: Fetched | None) -> list[Array]:
         window, tiles = selection.window, self._tiles
