@@ -236,6 +236,19 @@ def test_a_remote_sidecar_or_an_item_may_mark_nodata(cut, tmp_path):
         np.testing.assert_array_equal(seen(store, name), np.where(RAMP == 7, np.nan, RAMP))
 
 
+def test_a_remote_sidecars_scale_applies_to_a_file_that_has_a_nodata_tag(cut, tmp_path):
+    write(tmp_path / "a.tif", RAMP.astype("uint16"), GRID, nodata=7)
+    (tmp_path / "a.tif.aux.xml").write_text(
+        '<PAMDataset><PAMRasterBand band="1"><Offset>10</Offset><Scale>0.5</Scale>'
+        "</PAMRasterBand></PAMDataset>"
+    )
+    with serve(tmp_path) as server:
+        store = cut(*MIDDLE, size=8, layer={"a": server.url("a.tif"), "b": tmp_path / "a.tif"})
+    for name in "ab":
+        expected = np.where(RAMP == 7, np.nan, RAMP * 0.5 + 10)
+        np.testing.assert_array_equal(seen(store, name), expected)
+
+
 def test_earth_searchs_offset_is_not_applied_twice(cut, tmp_path):
     write(tmp_path / "a.tif", RAMP.astype("uint16"), GRID)
     asset = {"href": "a.tif", "raster:bands": [{"scale": 0.0001, "offset": -0.1}]}

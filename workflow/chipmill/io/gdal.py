@@ -69,15 +69,15 @@ def pinned(file: File) -> File:
 
 
 @contextmanager
-def open_header(file: File, *, with_nodata: bool = False) -> Iterator[Any]:
+def open_header(file: File, *, with_sidecar: bool = False) -> Iterator[Any]:
     """Open a raster to describe it. The pixels of a remote one are not there to be read.
 
-    A remote file's sidecar is read if the file has no CRS, or `with_nodata` if it has no such tag.
+    A remote file's sidecar is read `with_sidecar`, or if the file has no CRS.
     """
     with open_raster(file, ()) as dataset:
         # Few files need a sidecar, and asking for one costs a request.
-        lacking = file.remote and (not dataset.crs or (with_nodata and dataset.nodata is None))
-        if not lacking or (sidecar := remote.sidecar(file, sidecars.MOST_BYTES)) is None:
+        is_wanted = file.remote and (with_sidecar or not dataset.crs)
+        if not is_wanted or (sidecar := remote.sidecar(file, sidecars.MOST_BYTES)) is None:
             yield dataset
             return
         Path(f"{dataset.name}.aux.xml").write_bytes(sidecar)

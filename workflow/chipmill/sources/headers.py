@@ -111,7 +111,7 @@ def _describe(asset: Asset, choose: Chooser, rules: Rules, crs: str | None) -> H
     file, stamp, cut_off = asset.file, files.stamp(asset.file), False
     with (
         files.open_bytes(file) as source,
-        open_header(file, with_nodata=rules.tracks_sidecars) as dataset,
+        open_header(file, with_sidecar=rules.tracks_sidecars) as dataset,
     ):
         named, colours = band_names(dataset), [colour.name for colour in dataset.colorinterp]
         if not rules.by_sensor:

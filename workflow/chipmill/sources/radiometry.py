@@ -238,5 +238,5 @@ def _require_old_baseline(product: Product, failure: ChipmillError | None) -> No
         missing = f"its product metadata failed ({failure})" if failure else "has no metadata asset"
         raise InputError(
             f"{product.source}: item {product.id} has baseline {product.baseline} but states no "
-            f"offset, and {missing}. Give {_OFFSET_FLAGS}."
+            f"offset, and {missing}. Add its MTD_MSIL2A.xml as an asset, or give {_OFFSET_FLAGS}."
         )
