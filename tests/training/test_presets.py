@@ -113,7 +113,7 @@ def test_an_empty_step_holds_the_mean_and_its_neighbours_date(cut):
     batch = batch_of(task_of(series, {}, "prithvi"))
     assert batch["image"].any(axis=(0, 1, 3, 4)).tolist() == [False, True, False]
     assert batch["temporal_coords"][0].tolist() == [[2023, 165]] * 3
-    with pytest.raises(InputError, match=r"they are a series.*but not --every"):
+    with pytest.raises(InputError, match=r"they are a series.*and without --every"):
         task_of(series, {}, "clay")
 
 
@@ -121,11 +121,12 @@ def test_an_empty_step_holds_the_mean_and_its_neighbours_date(cut):
 def test_the_command_in_a_refusal_cuts_a_store_that_fits(cut, study, cli, tmp_path, model):
     with pytest.raises(InputError, match=r"they lack .*B11, B12; they hold shares of") as refusal:
         task_of(cut(bands="B04,B03,B02", scale="percentile"), {}, model)
-    command = re.search("`chipmill (.*)`", str(refusal.value))[1]
+    flags = re.search("`(--.*)`", str(refusal.value))[1]
+    assert "..." not in str(refusal.value)
     mine = ["--points", "points.csv", "--scenes", "scenes", "--crs", "EPSG:32630"]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(study[0])
-        assert cli(*shlex.split(command.replace("...", shlex.join(mine)))).code == 0
+        assert cli("run", *mine, *shlex.split(flags), "-o", f"{model}.zarr").code == 0
     batch = batch_of(task_of(chipmill.open_store(study[0] / f"{model}.zarr"), {}, model))
     assert len(batch["filename"]) == 2
 

@@ -52,9 +52,8 @@ class Preset:
         settings = self.settings | {"bands": ",".join(self.settings["bands"])}
         flags = " ".join(f"--{name} {value}" for name, value in settings.items())
         return (
-            f"Cut chips that fit with `chipmill run ... {flags} -o {self.name}.zarr`. In place of "
-            "the dots, give your samples, scenes, size, dates and labels as before"
-            + ("." if "T" in self.layout else ", but not --every.")
+            f"To cut chips that fit, run your `chipmill run` command again with `{flags}` and a "
+            "new output" + ("." if "T" in self.layout else ", and without --every.")
         )
 
     def for_level_1c(self) -> Preset:
