@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from chipmill.config.model import Config
+from chipmill.config.recipes import scale_of
 from chipmill.config.rules import MAP_SUFFIXES
 from chipmill.errors import ChipmillError, InputError, collecting
 from chipmill.inference import map_output, table_output
@@ -61,11 +62,12 @@ class PredictionPlanner(Planner):
     def plan_prediction(self, runtime: Runtime | None) -> PredictionPlan:
         """Make the plan, and try the model. An area's chips are laid to suit what it returns."""
         config = self._config
-        plan, trial = self._tried(self.plan(runtime))
+        plan = self.plan(runtime)
+        self._check_scale(plan.recipe.tensors)
+        plan, trial = self._tried(plan)
         outputs = trial.outputs
         if problems := self._overwritten(self._predictor.model.files):
             raise InputError(*problems)
-        self._warn_of_scale(plan.recipe.tensors)
         if config.classes and outputs.shape[-1] == 1 and np.dtype(outputs.dtype).kind == "f":
             raise InputError(
                 "--classes takes the highest of several scores, but the model returns only one. "
@@ -90,16 +92,24 @@ class PredictionPlanner(Planner):
             classes=config.classes,
         )
 
-    def _warn_of_scale(self, layer: Layer | None) -> None:
+    def _check_scale(self, layer: Layer | None) -> None:
+        """Refuse an automatic scale that a map from the same settings would not have."""
         config = self._config
         is_stated = config.scale != "auto" or config.like or config.preset
-        if layer and not is_stated and TENSORS in self._predictor.fields:
-            log.warning(
-                "The model gets %s, since no scale was given. The default differs between points "
-                "and areas. Give the --scale that the model was trained with, such as --scale %s, "
-                "or --like its training store.",
-                *(layer.scaled_units, layer.scale),
+        if not layer or is_stated or TENSORS not in self._predictor.fields:
+            return
+        if layer.scale != scale_of(config.model_copy(update={"area": "any"})):
+            raise InputError(
+                "Say which scale the model was trained with: give --scale, or --like with its "
+                "training store. With these settings, `chipmill run` uses --scale percentile for "
+                "points and --scale reflectance for an area."
             )
+        log.warning(
+            "The model gets %s, since no scale was given. Give the --scale that the model was "
+            "trained with, such as --scale %s, or --like its training store.",
+            layer.scaled_units,
+            layer.scale,
+        )
 
     def _tried(self, plan: Plan) -> tuple[Plan, Trial]:
         """Try the model. Without a size, an area has large chips only for an output of pixels.

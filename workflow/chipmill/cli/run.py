@@ -75,7 +75,7 @@ _EXAMPLES = {
 
         # Write a table with the model's output for each point.
         chipmill predict embed.py:model --points sites.csv --scenes scenes/ \
-            -o embeddings.parquet
+            --scale reflectance -o embeddings.parquet
 
         # Add the model's output to a store as a new field.
         chipmill predict embed.py:model --store chips.zarr --field embedding
