@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pandas as pd
 import pytest
 import rasterio
 import shapely
@@ -10,7 +11,7 @@ from rasterio import Affine
 
 import chipmill
 from support.imagery import NORTH, WEST, write_tif
-from support.predicting import noise, read_map, write_area, write_scene
+from support.predicting import noise, read_map, small_regions, write_area, write_scene
 from support.zones import frame
 
 GRID = Affine(10, 0, WEST, 0, -10, NORTH)
@@ -21,6 +22,11 @@ def job_on(folder, image, **settings):
     area = write_area(folder / "area.tif", *image.shape[1:])
     job = {"area": area, "scenes": folder / "scenes", "out": folder / "map.tif"}
     return job | {"bands": "nir,red", "scale": "raw", "size": 16, "overlap": 0} | settings
+
+
+def store_of(job):
+    settings = {name: job[name] for name in job.keys() - {"overlap"}}
+    return chipmill.extract(**settings | {"out": job["out"].with_name("chips.zarr")})
 
 
 def same(batch):
@@ -60,10 +66,19 @@ def test_a_layers_gaps_reach_the_model_as_nan(tmp_path, caplog):
     assert "part of 1 chip of 4" in caplog.text
 
 
-def test_empty_steps_are_reported(tmp_path, caplog):
-    job = job_on(tmp_path, noise(32, 32), dates="2023-04/2023-07", every="1M", composite="best")
-    chipmill.predict(lambda x: x.max(axis=1), **job)
+def test_empty_steps_reach_a_plain_model_as_nan(tmp_path, caplog):
+    def mean(batch):
+        return np.nanmean(batch, axis=1)
+
+    image = noise(32, 32)
+    job = job_on(tmp_path, image, dates="2023-04/2023-07", every="1M", composite="best")
+    np.testing.assert_array_equal(read_map(chipmill.predict(mean, **job)), image)
     assert "75.0% had no imagery" in caplog.text
+    # A model that was trained on a store expects its zeros.
+    store = chipmill.predict(mean, store=store_of(job), field="mean")
+    np.testing.assert_array_equal(store["mean"][:], store["tensors"][:, 2] / 4)
+    found = read_map(chipmill.predict(mean, **job, like=store.path, overwrite=True))
+    np.testing.assert_array_equal(found, image / 4)
 
 
 @pytest.mark.parametrize("size", [16, 32])
@@ -77,33 +92,104 @@ def test_a_pixel_needs_every_band_but_may_be_dark(size, tmp_path):
     assert found[1, 1, 1] == 0
 
 
-def test_a_coarse_pixel_needs_imagery_on_half_of_its_ground(tmp_path):
+def test_a_coarse_pixel_needs_every_band_on_all_of_its_ground(tmp_path):
+    def patch_means(batch):
+        return batch.reshape(-1, 2, 2, 8, 2, 8).mean(axis=(3, 5))
+
     image = noise(16, 48)
-    image[:, :8, 16:] = image[:, 8, 47] = 0
+    image[:, 0, 16] = image[1, 15, 47] = 0
     job = job_on(tmp_path, image)
-    found = read_map(chipmill.predict(lambda x: x.max((2, 3)), **job))
-    assert np.isnan(found[0, 0]).tolist() == [False, False, True]
-    store = chipmill.extract(
-        area=job["area"], scenes=job["scenes"], bands="nir,red", size=16, out=tmp_path / "a.zarr"
-    )
-    found = read_map(chipmill.mosaic(store, np.ones(3), tmp_path / "mosaic.tif"))
-    assert np.isnan(found[0, 0]).tolist() == [False, False, True]
+    expected = image.reshape(2, 2, 8, 6, 8).mean(axis=(2, 4))
+    expected[:, 0, 2] = expected[:, 1, 5] = np.nan
+    np.testing.assert_allclose(read_map(chipmill.predict(patch_means, **job)), expected)
+    store = chipmill.predict(patch_means, store=store_of(job), field="means")
+    np.testing.assert_allclose(np.hstack(store["means"][:]), np.moveaxis(expected, 0, -1))
+    found = read_map(chipmill.mosaic(store, np.ones((3, 2, 2)), tmp_path / "patches.tif"))
+    np.testing.assert_array_equal(np.isnan(found[0]), np.isnan(expected[0]))
+    found = read_map(chipmill.mosaic(store, np.ones(3), tmp_path / "chips.tif"))
+    np.testing.assert_array_equal(found[0], [[1, np.nan, np.nan]])
 
 
-@pytest.mark.parametrize("settings", [{}, {"size": 32}, {"dates": "2023-06/2023-06"}])
-def test_cloud_is_reported(settings, tmp_path, caplog):
-    job = job_on(tmp_path, noise(32, 32), **settings)
+def test_a_store_tells_a_gap_in_one_band_from_a_dark_pixel(tmp_path):
+    image = noise(16, 32) + 1000
+    image[1, 0, 0], image[1, 1, 17] = 0, 1000  # a gap, and a reflectance of exactly 0
+    job = job_on(tmp_path, image, scale="reflectance", offset=-1000)
+    store = chipmill.predict(same, store=store_of(job), field="copy")
+    assert np.argwhere(np.isnan(store["copy"][:][..., 0])).tolist() == [[0, 0, 0]]
+    found = read_map(chipmill.mosaic(store, np.ones((2, 16, 16)), tmp_path / "ones.tif"))
+    assert np.argwhere(np.isnan(found[0])).tolist() == [[0, 0]]
+
+
+def cloudy_job(folder, image, **settings):
+    """The first eight rows are cloud."""
+    job = job_on(folder, image, **settings)
     classes = np.full((32, 32), 4, "uint8")
     classes[:8] = 9
     write_tif(next(job["scenes"].iterdir()) / "SCL.tif", classes, transform=GRID)
-    chipmill.predict(same, **job)
-    assert "25% is cloud" in caplog.text
+    return job
 
 
-@pytest.mark.parametrize(("scale", "warns"), [("auto", True), ("reflectance", False)])
-def test_an_automatic_scale_is_reported(scale, warns, tmp_path, caplog):
-    chipmill.predict(same, **job_on(tmp_path, noise(16, 16), scale=scale))
-    assert ("The model gets reflectance" in caplog.text) == warns
+@pytest.mark.parametrize("settings", [{}, {"size": 32}, {"dates": "2023-06/2023-06"}])
+def test_cloud_is_left_out_of_a_map_unless_the_model_is_to_see_it(settings, tmp_path, caplog):
+    job = cloudy_job(tmp_path, image := noise(32, 32), **settings)
+    expected = np.where(np.arange(32)[:, None] < 8, np.nan, image)
+    np.testing.assert_array_equal(read_map(chipmill.predict(same, **job)), expected)
+    assert "25.0% is cloud" in caplog.text
+    found = read_map(chipmill.predict(same, **job, cloud_classes="none", overwrite=True))
+    np.testing.assert_array_equal(found, image)
+
+
+def test_cloud_leaves_a_tables_predictions_empty(tmp_path):
+    def largest(batch):
+        return batch.max(axis=(1, 2, 3))
+
+    job = cloudy_job(tmp_path, image := noise(32, 32), out=None, crs="EPSG:32630", size=8)
+    del job["area"], job["overlap"]
+    job["points"] = pd.DataFrame({"x": WEST + 165, "y": NORTH - np.array([55, 95, 205])})
+    table = chipmill.predict(same, **job)
+    np.testing.assert_array_equal(table.prediction_0, [np.nan, *image[0, [9, 20], 16]])
+    table = chipmill.predict(largest, **job)
+    assert list(table.prediction.isna()) == list(table.cloud_fraction > 0) == [True, True, False]
+    assert chipmill.predict(largest, **job, cloud_classes="none").prediction.notna().all()
+
+
+def test_a_table_and_a_map_never_take_different_scales_by_default(tmp_path, caplog):
+    job = cloudy_job(tmp_path, image := noise(32, 32), scale="auto", offset=0)
+    found = read_map(chipmill.predict(same, **job))
+    np.testing.assert_allclose(found[:, 8:], image[:, 8:] / 1e4, rtol=1e-6)
+    assert "The model gets reflectance" in caplog.text
+    del job["area"], job["overlap"], job["out"]
+    job |= {"points": pd.DataFrame({"x": [WEST + 85], "y": NORTH - 85}), "crs": "EPSG:32630"}
+    with pytest.raises(chipmill.InputError, match="give --scale, or --like"):
+        chipmill.predict(same, **job)
+    caplog.clear()
+    table = chipmill.predict(same, **job | {"scale": "reflectance"})
+    assert table.prediction_0[0] == pytest.approx(image[0, 8, 8] / 1e4)
+    assert "The model gets" not in caplog.text
+
+
+@pytest.mark.parametrize("in_store", [False, True])
+@pytest.mark.parametrize(("share", "gain"), [("0/2", 3.00001), ("0/1", 3)])
+def test_a_resume_never_mixes_the_parts_of_two_devices(
+    share, gain, in_store, tmp_path, monkeypatch
+):
+    """A gain that differs only by rounding stands for the other device's arithmetic."""
+    small_regions(monkeypatch, 2**14)
+    job = job_on(tmp_path, noise(256, 256), size=32)
+    if in_store:
+        job = {"store": store_of(job).path, "field": "scaled"}
+    monkeypatch.setenv("GAIN", "3")
+    chipmill.predict(by_environment, **job, part=share)
+    parts = list(tmp_path.glob("*.partial/**/cpu-*"))
+    assert parts
+    for part in parts:
+        part.rename(part.with_name(part.name.replace("cpu", "cuda")))
+    monkeypatch.setenv("GAIN", "3.00001")
+    out = chipmill.predict(by_environment, **job)
+    found, image = (
+        (out["scaled"][:], out["tensors"][:]) if in_store else (read_map(out), noise(256, 256))
+    )
+    np.testing.assert_array_equal(found, image.astype("float32") * gain)
 
 
 def test_a_shape_without_a_pixels_centre_takes_the_pixels_that_it_touches(tmp_path):
@@ -157,6 +243,10 @@ def test_a_zero_in_one_band_of_a_photo_is_a_shadow(dtype, tmp_path):
     np.testing.assert_array_equal(
         read_map(chipmill.predict(same, **job, out=tmp_path / "a.tif")), image
     )
+    store = store_of(job | {"out": tmp_path / "a.tif"})
+    store = chipmill.predict(same, store=store, field="copy")
+    np.testing.assert_array_equal(store["copy"][0], np.moveaxis(image, 0, -1))
+    assert read_map(chipmill.mosaic(store, np.ones((1, 16, 16)), tmp_path / "b.tif")).min() == 1
 
 
 def test_a_random_models_map_stays_up_to_date(tmp_path):

@@ -23,7 +23,7 @@ SETTINGS = {
     "months": {**MONTHS, "indices": "ndvi"},
     "pooled fill": {**MONTHS, "scale": "percentile"},
     "pooled mean": {"composite": "mean", "scale": "percentile", "cloud_buffer": 20},
-    "observations": {"every": "observation", "composite": "best"},
+    "observations": {"every": "observation", "composite": "best", "cloud_classes": "none"},
     "layers": {**LAYERS, "composite": "max"},
     "warped": {**LAYERS, "resolution": 12, "composite": "median"},
 }
@@ -43,18 +43,33 @@ def inputs(tmp_path_factory):
     return folder
 
 
+def checksums_in_every_patch(batch):
+    side = (batch["tensors"] if isinstance(batch, dict) else batch).shape[1] // 8
+    return np.tile(checksums(batch)[:, None, None], (1, side, side, 1))
+
+
 def assert_same_chips(store, job, out):
     fields = [name for name, spec in store.fields.items() if spec.is_picture]
     layout = "NTHWC" if "every" in job else "NHWC"
-    table = chipmill.predict(checksums, **job, out=out, fields=fields, layout=layout)
+    # Cloud anywhere in a chip hides its vector, but hides only the patches under it.
+    has_cloud = not job.keys() & {"composite", "every"}
+    model = checksums_in_every_patch if has_cloud else checksums
+    table = chipmill.predict(model, **job, out=out, fields=fields, layout=layout)
     arrays = {name: store[name][:] for name in fields}
     for name in arrays.keys() - {"tensors"}:
         if (nodata := store.fields[name].nodata) is not None:
             arrays[name] = np.where(arrays[name] == nodata, np.nan, arrays[name])
+    if "every" in job:
+        is_empty = ~arrays["tensors"].any(axis=-1, keepdims=True)
+        arrays["tensors"] = np.where(is_empty, np.nan, arrays["tensors"])
     expected = checksums(arrays)
     has_imagery = store["tensors"][:].reshape(len(store), -1).any(axis=1)
     assert has_imagery.sum() > 5
     expected[~has_imagery] = np.nan
+    if has_cloud:
+        is_flawed = (store["cloud_fraction"][:] > 0) | (store["valid_fraction"][:] < 1)
+        expected[is_flawed & table.prediction_0.isna()] = np.nan
+        assert table.prediction_0.count() > 5
     np.testing.assert_array_equal(table[["prediction_0", "prediction_1"]], expected)
     cloud = np.where(has_imagery, store["cloud_fraction"][:], np.nan)
     np.testing.assert_array_equal(table.cloud_fraction, cloud)
@@ -81,4 +96,5 @@ def test_points_chips_are_a_runs(name, inputs, tmp_path, monkeypatch):
     small_regions(monkeypatch, 2**15)
     job = {"points": "points.csv", "crs": "EPSG:32630", "scenes": "scenes", "bands": "nir,red"}
     job |= SETTINGS[name]
-    assert_same_chips(chipmill.extract(**job, out=tmp_path / "chips.zarr"), job, None)
+    store = chipmill.extract(**job, out=tmp_path / "chips.zarr")
+    assert_same_chips(store, job if SETTINGS[name] else job | {"scale": "percentile"}, None)

@@ -276,7 +276,9 @@ class Description:
                 stamps[layer.name] = fingerprint(layer.stamps)
                 files[layer.name] = list(source.files)
         complete, version = not any(layer.work.errors for layer in self.layers), CUT_VERSION
+        may_be_dark = any(scene.zero_may_be_dark for scene in self.plan.lead.scenes)
         if old is not None:
+            may_be_dark |= old.run.get("zero_may_be_dark", True)
             stamps |= old.run.get("layer_stamps", {})
             for name, earlier in old.run.get("layer_files", {}).items():
                 files[name] = sorted({*earlier, *files.get(name, ())})
@@ -287,6 +289,7 @@ class Description:
             "layer_files": files,
             "lines": _lines_without_chips(self.plan.samples, status),
             "complete": complete,
+            "zero_may_be_dark": may_be_dark,
         }
 
 

@@ -23,7 +23,9 @@ _NOTABLE_CLOUD = 0.05
 class Imagery:
     """What is known of the imagery under each of a region's chips."""
 
-    valid: Bools  # (chip, y, x)
+    clear: Bools  # (chip, y, x), true where a time step has imagery that is not cloud
+    has_cloud: Bools  # for each chip, whether any of its imagery is not clear
+    valid_fraction: Floats  # the share of each chip that has imagery, cloudy or not
     cloud: Floats  # the share of each chip, or NaN without a cloud mask
     acquired: Array  # (chip[, step])
 
@@ -36,8 +38,8 @@ class Gaps:
     lacking: Counter[str] = field(default_factory=Counter)  # by layer, the chips with a gap in it
     steps: int = 0  # of all the pixels of `tensors`, if the model takes a series of it
     empty_steps: int = 0
-    imagery: float = 0  # in chips, where there is a cloud mask and no composite
-    cloud: float = 0
+    pixels: int = 0  # that have imagery
+    cloudy_pixels: int = 0  # that are cloud in every time step
 
     def save(self, part: Path, scratch: Path) -> None:
         with replacing(part.with_suffix(".json"), scratch) as new:
@@ -59,19 +61,23 @@ class Gaps:
             log.warning(
                 "The layer %s is missing from all or part of %s of %s. The model gets missing "
                 "values there, so check those predictions.",
-                *(name, counted(count, "chip"), f"{self.chips:,}"),
+                name,
+                counted(count, "chip"),
+                f"{self.chips:,}",
             )
         if self.empty_steps:
             log.warning(
-                "Of the pixels' time steps, %s had no imagery. They are 0, as in a store, so the "
-                "model must have been trained with such gaps. A longer --every leaves fewer.",
+                "Of the pixels' time steps, %s had no imagery, so the model got missing values "
+                "there. A longer --every leaves fewer. If the model was trained on a store's "
+                "zeros, give --like with that store.",
                 percentage(self.empty_steps / self.steps),
             )
-        if self.cloud > _NOTABLE_CLOUD * self.imagery:
+        if self.cloudy_pixels > _NOTABLE_CLOUD * self.pixels:
             log.warning(
-                "Of the imagery that the model got, %.0f%% is cloud or its shadow, where the "
-                "predictions say nothing of the ground. Give --composite median to leave it out.",
-                100 * min(1, self.cloud / self.imagery),
+                "Of the imagery, %s is cloud or its shadow, and has no prediction. "
+                "--composite median takes those pixels from other dates. If the model is meant "
+                "to see cloud, give --cloud-classes none.",
+                percentage(self.cloudy_pixels / self.pixels),
             )
 
 

@@ -58,7 +58,11 @@ class MapOutput:
             log.info(
                 "Each output stands for %d × %d of the imagery's pixels, but the chips are %d "
                 "apart, so each of the map's pixels covers %d × %d.",
-                *(placement.cell, placement.cell, stride, placement.factor, placement.factor),
+                placement.cell,
+                placement.cell,
+                stride,
+                placement.factor,
+                placement.factor,
             )
 
     def finisher(self, seq: Ints) -> Finisher:
@@ -109,7 +113,7 @@ def _blended(
             "Have it return another number."
         )
     values = values[..., scores] if scores else values
-    return section.blend(bands, values if values.ndim > 2 else values[:, None, None], imagery.valid)
+    return section.blend(bands, values if values.ndim > 2 else values[:, None, None], imagery.clear)
 
 
 def _nodata_of(dtype: str) -> int:

@@ -20,8 +20,7 @@ from chipmill.model.indices import bands_to_read
 from chipmill.model.layer import OBSERVATIONS, TENSORS, Layer
 from chipmill.model.picks import Picks
 from chipmill.model.recipe import Recipe
-from chipmill.model.scene import Decoder, Scene
-from chipmill.pipeline.cut.block_plans import class_table
+from chipmill.model.scene import Decoder
 from chipmill.pipeline.cut.scenes import Machine
 from chipmill.pipeline.cut.task import hold_region
 from chipmill.pipeline.part_index import PartIndex, PartRef
@@ -33,7 +32,8 @@ from chipmill.runtime.worker import Monitor
 _BYTES_AT_ONCE, _CUTS_AT_ONCE = 2**26, 16
 # A stored 0 may be a dark pixel or a missing one, so `tensors` has a plane of flags beside it.
 _FLAGS = "pixel flags"
-_HAS_IMAGERY, _HAS_MASK, _IS_CLOUD = 1, 2, 4
+# `cloud_fraction` counts the default cloud classes, but --cloud-classes decides what is hidden.
+_HAS_IMAGERY, _HAS_MASK, _IS_CLOUD, _IS_HIDDEN = 1, 2, 4, 8
 
 
 def _blank_arrays(layer: Layer, shape: tuple[int, ...]) -> dict[str, Array]:
@@ -81,9 +81,14 @@ class ChipReader:
             layer.name: _Buffer(layer, recipe, count, min(count, self._most_open(layer) + group))
             for layer in region.layers
         }
-        valid, acquired = np.zeros((count, recipe.size, recipe.size), bool), region.chips.acquired
-        assert acquired is not None
-        self.imagery = Imagery(valid=valid, cloud=region.cloud.copy(), acquired=acquired)
+        assert region.chips.acquired is not None
+        self.imagery = Imagery(
+            clear=np.zeros((count, recipe.size, recipe.size), bool),
+            has_cloud=np.zeros(count, bool),
+            valid_fraction=np.zeros(count),
+            cloud=region.cloud.copy(),
+            acquired=region.chips.acquired,
+        )
         self.gaps = Gaps()
         self.errors: dict[str, dict[int, str]] = defaultdict(dict)  # by layer and scene
 
@@ -140,12 +145,14 @@ class ChipReader:
 
     def _examine(self, chip: int) -> bool:
         """Note a complete chip's imagery and its gaps. Tell whether it has any imagery."""
-        lead, gaps, cloud = self._region.layers[0], self.gaps, self.imagery.cloud
+        lead, gaps, imagery = self._region.layers[0], self.gaps, self.imagery
         by_step = self._has_data(lead, chip)
-        self.imagery.valid[chip] = valid = by_step.any(axis=0)
+        imagery.clear[chip] = valid = by_step.any(axis=0)
         if not (pixels := int(np.count_nonzero(valid))):
             return False
+        imagery.valid_fraction[chip] = pixels / valid.size
         gaps.chips += 1
+        gaps.pixels += pixels
         for layer in (each for each in self._region.layers if each.name != TENSORS):
             gaps.lacking[layer.name] += bool((valid & ~self._has_data(layer, chip)).any())
         if lead.name != TENSORS:
@@ -153,11 +160,13 @@ class ChipReader:
         if len(by_step) > 1 and TENSORS in self._fields:
             gaps.steps += pixels * len(by_step)
             gaps.empty_steps += pixels * len(by_step) - int(np.count_nonzero(by_step))
-        if not lead.timed and ((flags := self._of_chip(lead, _FLAGS, chip)) & _HAS_MASK).any():
-            cloud[chip] = np.count_nonzero(flags & _IS_CLOUD) / valid.size
-        if not lead.blends and not np.isnan(cloud[chip]):
-            gaps.cloud += float(cloud[chip])
-            gaps.imagery += pixels / valid.size
+        if not lead.blends and ((flags := self._of_chip(lead, _FLAGS, chip)) & _HAS_MASK).any():
+            imagery.clear[chip] = (by_step & (flags & _IS_HIDDEN == 0)).any(axis=0)
+            cloudy_pixels = pixels - int(np.count_nonzero(imagery.clear[chip]))
+            imagery.has_cloud[chip] = cloudy_pixels > 0
+            gaps.cloudy_pixels += cloudy_pixels
+            if not lead.timed:
+                imagery.cloud[chip] = np.count_nonzero(flags & _IS_CLOUD) / valid.size
         return True
 
     def _of_chip(self, layer: Layer, name: str, chip: int) -> Array:
@@ -221,26 +230,17 @@ def _flags(cut: Cut, part: HeldPart, fields: Sequence[str]) -> Array:
     layer, codes = cut.layer, part["chips"].shard(0)
     indices = [index for index in layer.index_fields if index.name in fields]
     taken = bands_to_read(layer.stored_bands if TENSORS in fields else (), indices)
-    if taken and not _zero_may_be_dark(cut.region.scene):
+    if taken and not cut.region.scene.zero_may_be_dark:
         has_imagery = np.logical_and.reduce([codes[layer.bands.index(x)] != 0 for x in taken])
     else:
         has_imagery = codes[:].any(axis=0)
     flags: Array = has_imagery.view(np.uint8)
-    if "scl" in part and not layer.timed:
-        table = np.where(class_table(SCL_CLOUD), _HAS_MASK | _IS_CLOUD, _HAS_MASK).astype(np.uint8)
+    if "scl" in part:
+        table = np.full(256, _HAS_MASK, np.uint8)
+        table[list(SCL_CLOUD)] |= _IS_CLOUD
+        table[list(layer.cloud_classes)] |= _IS_HIDDEN
         flags |= table[part["scl"].shard(0)[:]]
     return flags
-
-
-def _zero_may_be_dark(scene: Scene) -> bool:
-    """Tell whether 0 in one band is likely to be a value, as in the shadows of an aerial photo."""
-    # Any file whose bands are named by colour is read as Sentinel-2's, so that alone says little.
-    is_product = scene.is_sentinel_2 and bool(scene.level or scene.scl)
-    return any(
-        raster.dtype == "uint8"
-        or (raster.nodata is None and "int" in raster.dtype and not (is_product or raster.is_jp2))
-        for raster in scene.band_rasters
-    )
 
 
 def _as_bytes(squares: Array) -> Array:

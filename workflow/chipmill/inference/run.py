@@ -19,6 +19,7 @@ from chipmill.collector import Collector
 from chipmill.convert.exporters.sample_tables import columns_as_bytes
 from chipmill.errors import InputError
 from chipmill.inference import map_output, table_output
+from chipmill.inference.devices import parts_of_one_device
 from chipmill.inference.gaps import Gaps
 from chipmill.inference.models import Predictor
 from chipmill.inference.plan import (
@@ -34,7 +35,7 @@ from chipmill.inference.trial import Trial
 from chipmill.model.arrays import Ints
 from chipmill.model.fingerprint import fingerprint
 from chipmill.model.scene import Raster
-from chipmill.pipeline.costs import SECONDS_A_CHIP_BYTE
+from chipmill.pipeline.costs import SECONDS_A_CHIP_BYTE, SMALL_REGION_BYTES
 from chipmill.pipeline.cut.bundles import PendingTask
 from chipmill.pipeline.cut.task import TaskResult
 from chipmill.pipeline.journal import Journal
@@ -49,9 +50,7 @@ from chipmill.runtime.worker import Task
 from chipmill.samples.areas import Area
 
 # Raise this when the same chips and outputs would give other parts.
-_VERSION = 2
-# A region with more bytes of chips than this holds too much memory to run beside many others.
-_SMALL_BYTES = 2**23
+_VERSION = 3
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -133,7 +132,7 @@ class PredictionRun(Collector[_Job]):
 
     def _prepare(self) -> None:
         plan, frames = self._plan, self._plan.frames
-        self._on_gpus = self._runtime.backend == "cuda"
+        self._device = self._runtime.backend
         self._keep_plan(plan.evidence, (x for layer in self._layers for x in layer.scenes))
         for layer in self._layers:
             selection = choose(plan, layer, frames, self._part_cache, self._start, self._share)
@@ -178,21 +177,19 @@ class PredictionRun(Collector[_Job]):
                 raw_bytes=sum(cut.region.raw_bytes for cut in region.cuts),
             )
             jobs.append(job)
-        return jobs
+        parts = parts_of_one_device([job.part for job in jobs], self._device)
+        return [replace(job, part=part) for job, part in zip(jobs, parts, strict=True)]
 
     def _task(self, number: int, job: _Job) -> PendingTask:
         def task() -> Task[TaskResult]:
-            region, finish = (
-                self._builder.region(job.title, job.seq),
-                self._output.finisher(job.seq),
-            )
-            arguments = number, region, self._for_workers, finish
+            region = self._builder.region(job.title, job.seq)
+            arguments = number, region, self._for_workers, self._output.finisher(job.seq)
             return Task("predict", job.title, predict_region, arguments, job.weight)
 
         # Where there are GPUs, the model always runs on them, since its outputs may differ there.
-        seconds = inf if self._on_gpus else len(job.seq) * self._prediction.trial.seconds
+        seconds = inf if self._device == "cuda" else len(job.seq) * self._prediction.trial.seconds
         seconds += job.raw_bytes * SECONDS_A_CHIP_BYTE
-        is_small = max(job.raw_bytes, len(job.seq) * self._chip_weight) <= _SMALL_BYTES
+        is_small = max(job.raw_bytes, len(job.seq) * self._chip_weight) <= SMALL_REGION_BYTES
         return PendingTask(
             task, job.rasters, len(job.seq) if is_small else inf, job.weight, seconds
         )
@@ -200,7 +197,7 @@ class PredictionRun(Collector[_Job]):
     @cached_property
     def _for_workers(self) -> Shared[Prediction]:
         predictor = self._prediction.predictor
-        predictor.feeding = replace(predictor.feeding, device="cuda" if self._on_gpus else "cpu")
+        predictor.feeding = replace(predictor.feeding, device=self._device)
         outputs, decoder = self._prediction.trial.outputs, self._options.decoder
         prediction = Prediction(predictor=predictor, outputs=outputs, decoder=decoder)
         return self._runtime.share(prediction)

@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from chipmill.errors import InputError
+from chipmill.inference.devices import parts_of_one_device
 from chipmill.inference.models import Outputs, Predictor
 from chipmill.inference.models.chips import StoredChips
+from chipmill.inference.models.runners import Device
 from chipmill.inference.signature import Signature
-from chipmill.maps.blending import half_covered
+from chipmill.maps.blending import covered
 from chipmill.model.arrays import Array, Bools, Ints
 from chipmill.model.fingerprint import fingerprint
 from chipmill.progress import counted
@@ -28,11 +30,10 @@ from chipmill.runtime.worker import Task
 from chipmill.store.adding import Origin, add_field, check_name
 from chipmill.store.publishing import publishing
 from chipmill.store.reading import Store
-from chipmill.store.status import with_pixels
+from chipmill.store.status import share_without_gaps, with_imagery, with_pixels
 from chipmill.store.updates import require_writable
 from chipmill.store.verify import file_faults, require_files
 from chipmill.store.writing import check_space, discard
-from chipmill.training.buffers import Buffers
 from chipmill.training.selection import split_rows
 
 # A task's chips and outputs take about this many bytes at most, and a store makes at least so many
@@ -75,7 +76,7 @@ class FieldRun:
         if not len(chips):
             discard(self._work)
             return f"All is done: {store.path} has the field {options.name} from this model."
-        parts = self._parts(chips)
+        parts = self._parts(chips, runtime.backend)
         index, count = options.part or (0, 1)
         share = list(parts.items())[index::count]
         self._predict({p: rows for p, rows in share if not self._is_whole(p)}, chips, runtime)
@@ -127,7 +128,7 @@ class FieldRun:
             saved["rows"] if is_sound and saved["inputs"] == self._inputs_key(saved["rows"]) else 0
         )
 
-    def _parts(self, chips: StoredChips) -> dict[Path, slice]:
+    def _parts(self, chips: StoredChips, device: Device) -> dict[Path, slice]:
         """Divide the chips into tasks. A part's name covers the model and the pixels."""
         store, names = self._store, self._predictor.fields
         output_bytes = prod(self._predictor.outputs.shape) * 4
@@ -136,8 +137,9 @@ class FieldRun:
         step = max(1, min(step, _TASK_BYTES // row_bytes))
         model = self._signature.name_in(self._work, self._model_key)
         key = fingerprint(model, store.manifest.checksums, self._inputs_key(len(store)))
-        spans = (slice(start, start + step) for start in range(0, len(chips), step))
-        return {self._work / f"{fingerprint(key, chips.seq[rows])}.npy": rows for rows in spans}
+        spans = [slice(start, start + step) for start in range(0, len(chips), step)]
+        parts = [self._work / f"{fingerprint(key, chips.seq[rows])}.npy" for rows in spans]
+        return dict(zip(parts_of_one_device(parts, device), spans, strict=True))
 
     def _is_whole(self, part: Path) -> bool:
         try:
@@ -156,7 +158,7 @@ class FieldRun:
             (count + len(store)) * prod(outputs.shape) * np.dtype(outputs.dtype).itemsize,
         )
         on_gpus = runtime.backend == "cuda"
-        predictor.feeding = replace(predictor.feeding, device="cuda" if on_gpus else "cpu")
+        predictor.feeding = replace(predictor.feeding, device=runtime.backend)
         runtime.start(
             tasks=len(parts), paths=[store.path], seconds=inf if on_gpus else count * self._seconds
         )
@@ -216,14 +218,13 @@ def _predict_rows(
 
 
 def _has_imagery(chips: StoredChips, name: str, side: int) -> Bools:
-    """Mark the cells of the outputs of which at least half has all of a field's bands."""
+    """Mark the cells of the outputs whose ground has all of a field's bands throughout."""
     spec, count = chips.fields[name], len(chips)
     height, width = (*spec.picture, 0, 0)[:2]
     if not (spec.is_picture and height) or height != width or height % side:
         return np.ones((count, side, side), bool)
-    pixels = chips.images(name, np.arange(count)).pixels(Buffers(keep=0), masked=True)
-    by_step = np.isfinite(pixels).reshape(count, max(1, spec.steps), height, width, -1).all(axis=-1)
-    return half_covered(np.logical_or.reduce(by_step, axis=1), height // side)
+    pixels, shares = chips.store[name][chips.seq], share_without_gaps(chips.store)[chips.seq]
+    return covered(with_imagery(spec, pixels, shares), height // side)
 
 
 class _Parts:

@@ -19,7 +19,7 @@ from chipmill.errors import InputError
 from chipmill.inference.gaps import Imagery
 from chipmill.inference.models import Outputs
 from chipmill.inference.task import Finisher
-from chipmill.maps.blending import half_covered
+from chipmill.maps.blending import covered
 from chipmill.model.arrays import Array, Ints
 from chipmill.model.arrow import from_numpy
 from chipmill.model.frames import Frames
@@ -36,7 +36,7 @@ _CLOUD_FRACTION, _ACQUIRED = "cloud_fraction", "acquired"
 
 @dataclass(frozen=True, slots=True)
 class TablePart:
-    """A record for each of a region's samples that has an output, in order of SEQ."""
+    """A record for each of a region's samples that has imagery, in order of SEQ."""
 
     records: Array
 
@@ -67,7 +67,7 @@ class TableOutput:
         dtype = np.promote_types(self._outputs.dtype, "int32") if self._scores else outputs.dtype
         values = dtype, (len(self._names),)
         facts = [("seq", "i8"), ("fraction", "f4"), ("cloud", "f4"), ("acquired", "M8[s]")]
-        self._record = np.dtype([*facts, ("values", *values)])
+        self._record = np.dtype([*facts, ("is_predicted", "?"), ("values", *values)])
         self._has_one_date = all(plan.recipe.steps_of(x) == 1 for x in plan.recipe.layers)
         self._predicted = 0
 
@@ -103,7 +103,7 @@ class TableOutput:
         count = len(self._samples.seq)
         done = f"Wrote {out}: {counted(count, 'line')}"
         if empty := count - self._predicted:
-            return f"{done}, of which {empty:,} had no imagery and no prediction."
+            return f"{done}, of which {empty:,} had cloud or no imagery, and so no prediction."
         return f"{done}."
 
     def _geometry(self) -> Geometry:
@@ -135,8 +135,9 @@ class TableOutput:
                 advance(len(points))
         if not self._predicted:
             raise InputError(
-                "No sample has imagery, so no table is written. Every date may be cloudy or "
-                "unreadable there. Widen --dates."
+                "No sample has imagery that is free of cloud, so no table is written. Widen "
+                "--dates, or give --composite median. If the model is meant to see cloud, give "
+                "--cloud-classes none."
             )
 
     def _columns(self, seq: Ints, parts: Sequence[Path]) -> dict[str, pa.Array]:
@@ -145,7 +146,7 @@ class TableOutput:
             saved = np.load(part, "r")
             own = saved[slice(*np.searchsorted(saved["seq"], (seq[0], seq[-1] + 1)))]
             records[np.searchsorted(seq, own["seq"])] = own
-        is_predicted, columns = records["fraction"] > 0, {}
+        has_imagery, is_predicted, columns = records["fraction"] > 0, records["is_predicted"], {}
         self._predicted += int(is_predicted.sum())
         nodata = self._outputs.nodata
         for name, values in zip(self._names, records["values"].T, strict=True):
@@ -157,9 +158,9 @@ class TableOutput:
             columns[_CLASS_NAME] = pa.array(cells, pa.string())
         cloud, dates = records["cloud"], records["acquired"]
         columns[_VALID_FRACTION] = from_numpy(records["fraction"])
-        columns[_CLOUD_FRACTION] = from_numpy(cloud, is_predicted & ~np.isnan(cloud))
+        columns[_CLOUD_FRACTION] = from_numpy(cloud, has_imagery & ~np.isnan(cloud))
         if self._has_one_date:
-            seconds = from_numpy(dates.view("i8"), is_predicted & ~np.isnat(dates))
+            seconds = from_numpy(dates.view("i8"), has_imagery & ~np.isnat(dates))
             columns[_ACQUIRED] = seconds.view(pa.timestamp("s", "UTC"))
         return columns
 
@@ -202,18 +203,16 @@ def _records(
     values: Array,
     imagery: Imagery,
 ) -> TablePart:
-    """Keep each chip's vector, or the outputs at its sample's own pixel."""
-    records, valid = np.zeros(len(seq), record), imagery.valid
-    records["cloud"], records["acquired"] = (
-        imagery.cloud,
-        imagery.acquired.reshape(len(seq), -1)[:, 0],
-    )
-    records["seq"], records["fraction"] = seq, valid.mean(axis=(1, 2))
-    is_kept = records["fraction"] > 0
+    """Keep each chip's vector, or the outputs at its sample's own pixel, unless under cloud."""
+    records, chips, clear = np.zeros(len(seq), record), np.arange(len(seq)), imagery.clear
+    records["seq"], records["fraction"] = seq, imagery.valid_fraction
+    records["cloud"] = imagery.cloud
+    records["acquired"] = imagery.acquired.reshape(len(seq), -1)[:, 0]
+    records["is_predicted"] = ~imagery.has_cloud
     if values.ndim > 2:
-        cell, chips = valid.shape[1] // values.shape[1], np.arange(len(seq))
+        cell = clear.shape[1] // values.shape[1]
         rows, cols = pixels // cell
         values = values[chips, rows, cols]
-        is_kept = half_covered(valid, cell)[chips, rows, cols]
+        records["is_predicted"] = covered(clear, cell)[chips, rows, cols]
     records["values"] = scores.highest(values) if scores else values
-    return TablePart(records[is_kept])
+    return TablePart(records[imagery.valid_fraction > 0])

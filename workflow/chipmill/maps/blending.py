@@ -46,16 +46,8 @@ class Placement:
         return replace(self, frames=self.frames[chips], boxes=self.boxes[chips])
 
     def coarsened(self, valid: Bools) -> Bools:
-        """Reduce (N, y, x) masks to the map's pixel size.
-
-        At least half of a pixel must have imagery. In an area, so must half of the cell that its
-        value stands for, which may be larger.
-        """
-        pixels = half_covered(valid, self.factor)
-        if self.overlap is None or self.cell == self.factor:
-            return pixels
-        times = self.cell // self.factor
-        return pixels & half_covered(valid, self.cell).repeat(times, 1).repeat(times, 2)
+        """Reduce an area's (N, y, x) masks to the cells that have imagery on all their ground."""
+        return valid if self.overlap is None else covered(valid, self.cell)
 
     def weights(self, side: int, cells: int, *, averaged: bool) -> Floats:
         """Return the weight of each of the `side` pixels along a chip, which has `cells` values."""
@@ -115,7 +107,7 @@ class Section:
         part = MapPart()
         for place in own.places:
             tile, chips = placement.grid.block(*place, (side, side)), own.boxes_in(place)
-            window = _covered(tile, placement.boxes[chips])
+            window = _spanned(tile, placement.boxes[chips])
             means, weights = placement.blend(
                 window, chips, lambda chips: iter([(chips, chips, values, valid)]), bands
             )
@@ -135,16 +127,15 @@ class Section:
         return part
 
 
-def half_covered(valid: Bools, side: int) -> Bools:
-    """Mark the squares of (N, y, x) masks of which at least half is true."""
+def covered(valid: Bools, side: int) -> Bools:
+    """Mark the squares of (N, y, x) masks that are true throughout."""
     if side == 1:
         return valid
-    count, height, width = valid.shape
-    squares = valid.reshape(count, height // side, side, width // side, side)
-    return np.asarray(2 * squares.sum(axis=(2, 4)) >= side**2)
+    count, height, _ = valid.shape
+    return np.asarray(valid.reshape(count, height // side, side, -1, side).all(axis=(2, 4)))
 
 
-def _covered(tile: Window, boxes: Ints) -> Window:
+def _spanned(tile: Window, boxes: Ints) -> Window:
     """Return the part of a tile that some boxes span."""
     top, left = np.maximum(boxes[:, :2].min(axis=0), (tile.row, tile.col)).tolist()
     ends = tile.row + tile.height, tile.col + tile.width

@@ -23,7 +23,7 @@ from chipmill.store.adding import Entries
 from chipmill.store.georef import band_titles, frames_of
 from chipmill.store.publishing import output_file
 from chipmill.store.reading import Store, as_store
-from chipmill.store.status import warn_of_stale, with_pixels
+from chipmill.store.status import share_without_gaps, warn_of_stale, with_imagery, with_pixels
 from chipmill.store.verify import require_fields_intact
 
 
@@ -89,6 +89,7 @@ def mosaic(
     )
     imagery = _imagery(store, field_or_array) if masked else None
     is_partial, placement = store["status"][:] == Status.PARTIAL, layout.placement
+    shares = share_without_gaps(store)
     step = min(values.entries.step, imagery[1].step) if imagery else values.entries.step
 
     def read(chips: Ints) -> Iterator[tuple[Ints, Ints, Array, Bools]]:
@@ -96,7 +97,8 @@ def mosaic(
             batch = chips[start : start + step]
             valid = np.ones((len(batch), 1, 1), bool)
             if imagery and is_partial[rows[batch]].any():
-                valid = placement.coarsened(imagery[0].has_data(imagery[1].take(rows[batch])))
+                field, pixels = imagery[0], imagery[1].take(rows[batch])
+                valid = placement.coarsened(with_imagery(field, pixels, shares[rows[batch]]))
                 valid[~is_partial[rows[batch]]] = True
             yield batch, np.arange(len(batch)), values.take(rows[batch]), valid
 

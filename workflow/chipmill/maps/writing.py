@@ -110,9 +110,10 @@ def write_tiles(
         if not any(filled) and not may_be_empty:
             raise InputError(
                 "No pixel of the area got a value, so no map is written. Every date may be "
-                "cloudy or unreadable there, or the imagery may cover less than half of each of "
-                "the map's pixels. Widen --dates, and check that the model does not return NaN, "
-                "as it may where a layer has gaps."
+                "cloudy or unreadable there, or each of the map's pixels may lack some imagery. "
+                "Widen --dates, and check that the model does not return NaN, as it may where a "
+                "layer has gaps or a time step is empty. If the model is meant to see cloud, give "
+                "--cloud-classes none."
             )
         # The names go first, so that a map that exists is complete.
         bands.legend.save_names(target, bands.stored_count)

@@ -277,6 +277,17 @@ class Scene:
     warnings: tuple[str, ...] = ()  # shown only if the scene is used
 
     @property
+    def zero_may_be_dark(self) -> bool:
+        """Whether 0 in one band is likely to be a value, as in the shadows of an aerial photo."""
+        # Any file whose bands are named by colour is read as Sentinel-2's, so that says little.
+        is_product = self.is_sentinel_2 and bool(self.level or self.scl)
+        return any(
+            x.dtype == "uint8"
+            or (x.nodata is None and "int" in x.dtype and not (is_product or x.is_jp2))
+            for x in self.band_rasters
+        )
+
+    @property
     def epsg(self) -> int:
         return epsg_of(self.crs)
 

@@ -82,17 +82,6 @@ class Field:
             is_marked &= is_marked.all(axis=-1, keepdims=True)
         return is_marked | np.isnan(values)
 
-    def has_data(self, rows: Array) -> Bools:
-        """Return an (N, y, x) mask of the pixels that have a value in any channel at any step."""
-        rows = rows.reshape(len(rows), self.steps or 1, *self.picture[:2], -1)  # type: ignore[arg-type]
-        found = np.zeros((len(rows), *rows.shape[2:4]), bool)
-        # The first channel usually settles it.
-        for step, channel in np.ndindex(rows.shape[1], rows.shape[4]):
-            found |= ~self.is_missing(rows[:, step, ..., channel, None])[..., 0]
-            if found.all():
-                break
-        return found
-
     @property
     def steps(self) -> int:
         """The length of the time axis, or 0 if there is none."""

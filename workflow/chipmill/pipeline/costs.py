@@ -1,4 +1,4 @@
-"""Rough estimates of the CPU seconds of reading. They only decide whether to start workers."""
+"""Rough estimates of what reading costs. They only decide where and when tasks run."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _SECONDS_A_REQUEST = 0.002
 _PIXELS_A_CHIP = 2**17
 # Warping, compositing and scaling, for each byte of raw chips.
 SECONDS_A_CHIP_BYTE = 2e-8
+# A region with more bytes of chips than this holds too much memory to run beside many others.
+SMALL_REGION_BYTES = 2**23
 
 
 def reading_seconds(reads: Iterable[tuple[Raster, float]]) -> float:

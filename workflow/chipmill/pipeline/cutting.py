@@ -11,7 +11,7 @@ import numpy as np
 
 from chipmill.model.arrays import Ints
 from chipmill.model.frames import Chips
-from chipmill.pipeline.costs import SECONDS_A_CHIP_BYTE
+from chipmill.pipeline.costs import SECONDS_A_CHIP_BYTE, SMALL_REGION_BYTES
 from chipmill.pipeline.cut import radiometry
 from chipmill.pipeline.cut.bundles import PendingTask, seconds_of, send
 from chipmill.pipeline.cut.task import TaskResult, cut_region
@@ -25,9 +25,6 @@ from chipmill.runtime.worker import Task
 from chipmill.store.writing import check_space
 
 log = logging.getLogger(__name__)
-
-# A region with more raw chips than this holds too much memory to run beside many others.
-_SMALL_BYTES = 2**23
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,4 +134,4 @@ def _suits_gpu(region: Region) -> bool:
 def _chips_read(region: Region) -> float:
     """Return how many chips a region reads, or infinity if it is too large to share a bundle."""
     reads_all = region.layer.needs_histogram and not region.blend
-    return np.inf if reads_all or region.raw_bytes > _SMALL_BYTES else len(region.seq)
+    return np.inf if reads_all or region.raw_bytes > SMALL_REGION_BYTES else len(region.seq)

@@ -9,7 +9,8 @@ import numpy as np
 
 from chipmill.errors import InputError
 from chipmill.model.arrays import Array, Bools, Floats, Ints
-from chipmill.model.schema import Split, Status
+from chipmill.model.layer import TENSORS
+from chipmill.model.schema import Field, Split, Status
 from chipmill.store.reading import Store
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,31 @@ def has_pixels(status: Ints) -> Bools:
 
 def with_pixels(store: Store) -> Bools:
     return has_pixels(store["status"][:])
+
+
+def share_without_gaps(store: Store) -> Floats:
+    """Return the share of each row that lacks no band, or 1 where the store cannot tell.
+
+    `valid_fraction` also leaves out a photo's shadows, which are 0 in one band but are no gaps.
+    """
+    if store.run.get("zero_may_be_dark", True):
+        return np.ones(len(store))
+    return np.asarray(store["valid_fraction"][:], float)
+
+
+def with_imagery(field: Field, rows: Array, shares: Floats) -> Bools:
+    """Return an (N, y, x) mask of the pixels of some rows that have every band in some time step.
+
+    In `tensors`, a 0 in one band may be a dark pixel or a gap. It counts as a gap in the rows whose
+    `shares` without gaps are lower than their wholly empty pixels explain.
+    """
+    height, width = (side or 0 for side in field.picture[:2])
+    steps = rows.reshape(len(rows), field.steps or 1, height, width, -1)
+    is_valid = np.asarray(~field.is_missing(steps).any(axis=-1))
+    if field.name == TENSORS and field.marks_whole_pixels:
+        has_gaps = is_valid.sum(axis=(1, 2, 3)) > np.rint(shares * is_valid[0].size)
+        is_valid[has_gaps] = steps[has_gaps].all(axis=-1)
+    return np.asarray(is_valid.any(axis=1))
 
 
 def in_split(store: Store, name: str, offered: str = "train, val or test") -> Bools:

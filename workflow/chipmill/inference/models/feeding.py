@@ -11,7 +11,7 @@ import numpy as np
 
 from chipmill.errors import InputError
 from chipmill.inference.models.bundles import Bundle
-from chipmill.inference.models.chips import Chips
+from chipmill.inference.models.chips import Chips, StoredChips
 from chipmill.inference.models.runners import Device, Inputs
 from chipmill.inference.models.sizes import for_other_chips, scaled, side_of
 from chipmill.model.arrays import Array, Ints
@@ -104,11 +104,15 @@ class Feeder:
             return replace(feeder, steps=(_MissingAsNan(fields),))
         if feeding.preset:
             return feeder._with_preset(feeding.preset, feeding.fields or images, chips)
-        # A mark such as -32768 would pass for a value. Imagery keeps its 0, as in training.
-        marked = [x for x in fields if x != TENSORS and chips.fields[x].nodata is not None]
-        return (
-            replace(feeder, steps=(_MissingAsNan(marked),)) if marked and chips.recipe else feeder
-        )
+        # A mark such as -32768 would pass for a value, and so would the 0 of an empty time step.
+        marked = [name for name in fields if chips.fields[name].nodata is not None]
+        # A model that was trained on a store has learnt the zeros of its imagery.
+        knows_zeros = feeding.like or isinstance(chips, StoredChips)
+        if TENSORS in marked and (knows_zeros or not chips.fields[TENSORS].steps):
+            marked.remove(TENSORS)
+        if marked and chips.recipe:
+            return replace(feeder, steps=(_MissingAsNan(marked),))
+        return feeder
 
     def _with_preset(self, name: str, fields: tuple[str, ...], chips: Chips) -> Feeder:
         preset = preset_named(name).for_level_1c() if chips.level == "L1C" else preset_named(name)

@@ -69,7 +69,7 @@ class Predictor:
     def key(self) -> str:
         """A fingerprint of the model, and of all else here that changes its outputs."""
         bundle = self.model.bundle
-        feeding = self.fields, self._feeder.layout, self.feeding.preset
+        feeding = self.fields, self._feeder.layout, self.feeding.preset, bool(self.feeding.like)
         return fingerprint(
             self.model.key, *feeding, bundle and bundle.to_json(), [*self.outputs.codes.items()]
         )
