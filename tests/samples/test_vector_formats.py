@@ -194,3 +194,18 @@ def test_a_kmz_that_gdal_cannot_open_is_not_called_a_workbook(tmp_path):
         archive.writestr("notes.txt", "no shapes")
     with pytest.raises(InputError, match="cannot open this KMZ"):
         read_table(path)
+
+
+@pytest.mark.parametrize("shapes", [BOXES, shapely.points([11.25, 12.25], 46.125)])
+def test_a_truncated_mif_never_gives_other_shapes(tmp_path, shapes):
+    path = write(tmp_path / "a.mif", shapes)
+    whole = path.read_bytes()
+    for size in range(whole.index(b"\nData"), len(whole) + 1):
+        path.write_bytes(whole[:size])
+        try:
+            features, _ = read_features([path], "crop", None)
+        except InputError:
+            assert size < len(whole)
+        else:
+            assert len(features.shapes) == 2, whole[:size]
+            assert shapely.equals(features.shapes, shapes).all(), whole[:size]

@@ -62,7 +62,11 @@ def read_vector(
             meta, cells, lines = read(layer, "cp1252")
         if path.is_dir() or not SIGNATURE.match(first_bytes(path)):
             # The Arrow stream of most drivers ends in silence at a fault, but this call raises.
-            pyogrio.raw.read(opened, layer=layer, columns=[], read_geometry=False, return_fids=True)
+            fids = pyogrio.raw.read(
+                opened, layer=layer, columns=[], read_geometry=False, return_fids=True
+            )[1]
+            if path.suffix.lower() == ".mif":
+                _check_mif(path, source, len(fids))
         cells.validate(full=True)
         return meta, cells, lines
 
@@ -174,6 +178,30 @@ def _check_shapefile(path: Path, source: str) -> None:
             stated = 2 * struct.unpack_from(">I", head, 24)[0]
         if file.stat().st_size < stated:
             raise InputError(f"{source}: its {suffix} part is cut short. Copy or export it again.")
+
+
+def _check_mif(path: Path, source: str, features: int) -> None:
+    """Compare a MapInfo text file with its `.mid`, which has a line for each feature.
+
+    GDAL would silently read a truncated file as fewer features, or with half of a last number.
+    """
+    spellings = path.with_suffix(".mid"), path.with_suffix(".MID")
+    mid = next((file for file in spellings if file.exists()), None)
+    if mid is None:
+        return
+    lines, last = 0, ""
+    with mid.open(encoding="latin-1") as stream:
+        for last in stream:
+            lines += bool(last.strip("\n\x1a"))
+    with path.open("rb") as stream:
+        stream.seek(-1, io.SEEK_END)
+        ends_amid_a_line = stream.read() not in b"\r\n\x1a)"
+    # A writer that ends the last line of one file also ends that of the other.
+    if features < lines or (ends_amid_a_line and last.endswith("\n")):
+        raise InputError(
+            f"{source} is cut short: it ends before the last of the {lines:,} features in "
+            f"{mid.name}. Copy or export it again."
+        )
 
 
 def _is_valid(cells: pa.Table) -> bool:
