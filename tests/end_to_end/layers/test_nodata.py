@@ -163,7 +163,11 @@ def test_files_in_different_units_do_not_meet(cut, tmp_path):
         cut(*MIDDLE, **job)
     month(1, "W m-2"), month(2, "W/m²"), month(3, "W m**-2")
     assert cut(*MIDDLE, **job).manifest.origins["a"]["units"].endswith("in W m-2")
+    chipmill.stats(watts := cut(*MIDDLE, **job))
     month(3, "MW m-2")
+    megawatts = cut(*MIDDLE, size=8, layer={"a": tmp_path / "t_2020-03.tif"})
+    with pytest.raises(chipmill.InputError, match="in MW m-2 here and in W m-2 there"):
+        chipmill.Loader(megawatts, transforms=T.Normalize(watts))
     with pytest.raises(chipmill.InputError, match=r"is in MW m-2.*--layer a\.unit="):
         cut(*MIDDLE, **job)
     job["layer"] = {"a": {"source": str(tmp_path / "t_*.tif"), "unit": "watts"}}

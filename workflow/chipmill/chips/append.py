@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
+from chipmill.chips.file_digests import require_unchanged_files
 from chipmill.chips.previous import require_fields, sample_stamps
 from chipmill.chips.tables import changed_columns, first_change, user_table
 from chipmill.errors import InputError, bullets
@@ -158,6 +159,13 @@ def check_source(store: Store, source: Source, *, may_gain_files: bool) -> None:
             f"The layer {name} holds {was} in the store, but its column is now read as {now}. "
             "First run the command that made the store again without --append, and then append."
         )
+    old_units = store.manifest.layers.get(name, {}).get("units", ())
+    for was, now in zip(old_units, source.layer.unit_names, strict=False):
+        if was and now and was != now:
+            raise InputError(
+                f"The layer {name} is in {was} in the store, but its files are now in {now}. If "
+                f"these are two spellings of one unit, give --layer '{name}.unit={was}'."
+            )
     # Stamps from another cut version differ even for the same files.
     if store.run.get("cut_version") == CUT_VERSION and not may_gain_files:
         stamp = fingerprint(list(map(scene_stamp, source.scenes)))
@@ -170,7 +178,7 @@ def check_source(store: Store, source: Source, *, may_gain_files: bool) -> None:
 
 
 def check_plan(store: Store, plan: Plan, *, allow_mixed_pixel_sizes: bool) -> None:
-    """Check that what is new has the store's settings, pixel size and units."""
+    """Check that what is new has the store's settings, pixel size, units and files."""
     check_settings(store, plan.recipe)
     if plan.lead.scenes and (problems := mixed_levels(plan.lead.scenes, store.manifest.scenes)):
         raise InputError(*problems)
@@ -180,6 +188,7 @@ def check_plan(store: Store, plan: Plan, *, allow_mixed_pixel_sizes: bool) -> No
         _check_units(store, plan)
     if store.run.get("cut_version") != CUT_VERSION:
         _check_earlier_rules(store, plan)
+    require_unchanged_files(store, plan)
     if plan.lead.layer.timed:
         _warn_of_absent_scenes(store, plan)
 

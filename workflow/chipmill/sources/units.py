@@ -96,8 +96,7 @@ def with_storage(layer: Layer, tiles: Sequence[Mapping[int, Raster]]) -> Layer:
     if any(names := _unit_names(layer, tiles)):
         listed = ", ".join(list(dict.fromkeys(filter(None, names)))[:8])
         origins = layer.origins | {"units": f"{layer.origins['units']}, in {listed}"}
-        known = tuple(name if name in _UNITS else "" for name in names)
-        layer = replace(layer, origins=origins, unit_names=known)
+        layer = replace(layer, origins=origins, unit_names=tuple(map(_factors, names)))
     is_widened_picture = common == "uint8" and dtype != "uint8" and not layer.label
     return replace(layer, white_level=255) if is_widened_picture else layer
 

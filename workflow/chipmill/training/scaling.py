@@ -43,7 +43,10 @@ class Scaling:
                 return f"its {name} is {here} here and {there} there"
         for here, there in zip(self.units, trained.units, strict=False):
             if here and there and here != there:
-                return f"it is in {here} here and in {there} there"
+                return (
+                    f"it is in {here} here and in {there} there (if these are two spellings of "
+                    "one unit, give the layer's `unit`)"
+                )
         if trained.packings and (others := self.packings - trained.packings):
             offsets, units = min(others)
             return (
