@@ -136,6 +136,26 @@ def test_unsigned_values_fills_and_valid_ranges(tmp_path):
     np.testing.assert_array_equal(pixels_of(scene.bands[0].raster), expected)
 
 
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_valid_range_that_may_be_unpacked_hides_no_values(tmp_path, kind):
+    def packed(name, limits):
+        data = weather(1, [1.0, 0], [0.0, 1, 2])
+        data.t2m[:], data.t2m.attrs = [0.5, 40, 90], {"valid_range": limits}
+        encoding = {"t2m": {"dtype": "int16", "scale_factor": 0.01, "_FillValue": -1}}
+        return save(data, tmp_path / name, kind, encoding=encoding)
+
+    def row(path, **settings):
+        return pixels_of(scenes_of(path, **settings)[0].bands[0].raster)[0]
+
+    with pytest.raises(InputError, match=r"packed or of its unpacked values.*air\.nodata=none"):
+        scenes_of(path := packed("percent", [0, 100]))
+    np.testing.assert_allclose(row(path, nodata="none"), [0.5, 40, 90], rtol=1e-6)
+    # No int16 could hold an unpacked 5,000, and CF's own range has the type of its variable.
+    np.testing.assert_allclose(row(packed("large", [0, 5000])), [0.5, 40, np.nan], rtol=1e-6)
+    if "zarr" not in kind:
+        np.testing.assert_allclose(row(packed("cf", np.int16([0, 100]))), [0.5, np.nan, np.nan])
+
+
 def timed(tmp_path, values, units, calendar="standard", bounds=None):
     data = weather(np.array(values))
     data.time.attrs = {"units": units, "calendar": calendar}
@@ -164,7 +184,6 @@ def timed(tmp_path, values, units, calendar="standard", bounds=None):
             ([182.5, 547.5], "days since 2022-01-01"),
             ["2022-01-01/2022-12-31", "2023-01-01/2023-12-31"],
         ),
-        (([0, 365], "days since 2022-01-01"), ["2022-01-01/2022-12-31", "2023-01-01/2023-12-31"]),
         # Bounds decide, also where the time is the end of its period.
         (([60], "days since 2023-01-01", "360_day", [[30, 60]]), ["2023-02-01/2023-02-28"]),
         (([30], "hours since 2023-01-01", "standard", [[6, 30]]), ["2023-01-01/2023-01-01"]),
@@ -208,12 +227,20 @@ def test_times_calendars_and_bounds(tmp_path, arguments, expected):
     assert timed(tmp_path, *arguments) == expected
 
 
-def test_a_stated_frequency_tells_januaries_from_years(tmp_path, caplog):
-    data = weather(freq="YS")
-    assert scenes_of(save(data, tmp_path / "years"))[0].span[1] == date(2023, 12, 31)
-    assert "each stands for its whole year" in caplog.text
-    path = save(data.assign_attrs(frequency="mon"), tmp_path / "januaries")
-    assert scenes_of(path)[0].span[1] == date(2023, 1, 31)
+@pytest.mark.parametrize("freq", ["YS", "YE"])
+def test_januaries_or_decembers_are_not_taken_for_years(tmp_path, freq):
+    data = weather(freq=freq)
+    with pytest.raises(InputError, match=r"all fall on .*--layer air\.period=year, month or day"):
+        scenes_of(path := save(data, tmp_path / "unstated"))
+    year, month = (date(2023, 1, 1), date(2023, 12, 31)), 1 if freq == "YS" else 12
+    for period, span in {
+        "year": year,
+        "month": (date(2023, month, 1), date(2023, month, 31)),
+    }.items():
+        assert scenes_of(path, period=period)[0].span == span
+        assert (
+            scenes_of(save(data.assign_attrs(frequency=period), tmp_path / period))[0].span == span
+        )
 
 
 @pytest.mark.parametrize(

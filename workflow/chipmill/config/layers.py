@@ -90,6 +90,10 @@ class LayerSettings(BaseModel):
         description="Use this unit if the files spell theirs in different ways. No value is "
         "converted.",
     )
+    period: Literal["day", "month", "year"] | None = Field(
+        None,
+        description="Let each of a cube's times stand for this period, if it has no time bounds.",
+    )
     dtype: _Dtype | None = Field(
         None,
         description="Store the values in this data type. The default is one that holds all the "
@@ -172,6 +176,7 @@ class LayerSettings(BaseModel):
             stated_dtype=self.dtype,
             crs=self.crs,
             stated_unit=self.unit,
+            stated_period=self.period,
             composite_is_default="composite" not in self.model_fields_set,
             units="packed" if self.scale == "raw" else "physical",
         )

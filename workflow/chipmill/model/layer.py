@@ -76,11 +76,13 @@ class Layer:
     origins: dict[str, str] = field(default_factory=dict, compare=False)
     # The files' colour table, as #rrggbb by value. It is saved for maps, and is not a setting.
     colours: dict[str, str] = field(default_factory=dict, compare=False)
-    # Each band's unit, if the files state one that is known, or else "".
+    # Each band's unit, in one spelling, or "" if the files state none.
     unit_names: tuple[str, ...] = field(default=(), compare=False)
     # The unit of all the files, if the user states it, and whether the user left `composite` out.
     stated_unit: str | None = field(default=None, compare=False)
     composite_is_default: bool = field(default=False, compare=False)
+    # What each of a cube's times stands for, if it has no bounds and the user says so.
+    stated_period: Literal["day", "month", "year"] | None = field(default=None, compare=False)
     # The latest date in a mosaic, unless the user has said that its dates do not matter.
     latest: When | None = field(default=None, compare=False)
 

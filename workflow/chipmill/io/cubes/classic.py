@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from chipmill.io.cubes.protocol import Cube, Variable, plain_value, strip_shape
+from chipmill.io.cubes.protocol import Cube, Variable, plain_values, strip_shape, types_of
 from chipmill.io.files import Bytes
 from chipmill.io.ranges import Cursor, Damaged, read_spans
 from chipmill.model.arrays import Array
@@ -53,7 +53,7 @@ class _Header:
             name, dtype = self.name(), self.dtype()
             data = self._bytes(self.number() * dtype.itemsize)
             numbers = np.frombuffer(data, dtype).astype(dtype.newbyteorder("="))
-            found[name] = plain_value(data if dtype.kind == "S" else numbers)
+            found[name] = data if dtype.kind == "S" else numbers
         return found
 
 
@@ -72,7 +72,7 @@ class ClassicCube(Cube):
     def _parse(self, header: _Header) -> None:
         records = header.number()
         axes = [(header.name(), header.number()) for _ in header.entries()]
-        self._attributes = header.attributes()
+        self._attributes = plain_values(header.attributes())
         for _ in header.entries():
             name = header.name()
             own_axes = [axes[header.number()] for _ in range(header.number())]
@@ -88,7 +88,8 @@ class ClassicCube(Cube):
                 shape=tuple(length or records for _, length in own_axes),
                 chunks=strip_shape(contiguous_shape, dtype.itemsize),
                 dtype=dtype,
-                attributes=attributes,
+                attributes=plain_values(attributes),
+                attribute_types=types_of(attributes),
             )
 
     def paths(self) -> list[str]:

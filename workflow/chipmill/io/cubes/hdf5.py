@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from chipmill.io.cubes.protocol import Cube, Variable, plain_value, strip_shape
+from chipmill.io.cubes.protocol import Cube, Variable, plain_values, strip_shape, types_of
 from chipmill.io.files import Bytes
 from chipmill.model.arrays import Array
 from chipmill.model.scene import File
@@ -76,17 +76,19 @@ class Hdf5Cube(Cube):
     def variable(self, path: str) -> Variable | None:
         if (dataset := self._dataset(path)) is None:
             return None
+        attributes = _attributes(dataset)
         return Variable(
             path=path,
             axes=tuple((axis[0].name if axis else path).split("/")[-1] for axis in dataset.dims),
             shape=dataset.shape,
             chunks=dataset.chunks or strip_shape(dataset.shape, dataset.dtype.itemsize),
             dtype=dataset.dtype,
-            attributes=_attributes(dataset),
+            attributes=plain_values(attributes),
+            attribute_types=types_of(attributes),
         )
 
     def attributes(self, group: str) -> Mapping[str, Any]:
-        return _attributes(self._root[f"/{group}"])
+        return plain_values(_attributes(self._root[f"/{group}"]))
 
     def read(self, variable: Variable, region: Sequence[slice]) -> Array:
         return np.asarray(self._root[variable.path][tuple(region)])
@@ -94,4 +96,4 @@ class Hdf5Cube(Cube):
 
 def _attributes(node: Any) -> dict[str, Any]:
     values = ((name, node.attrs[name]) for name in node.attrs if name not in _REFERENCES)
-    return {name: "" if isinstance(x, h5py.Empty) else plain_value(x) for name, x in values}
+    return {name: "" if isinstance(x, h5py.Empty) else x for name, x in values}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,6 +25,8 @@ class Variable:
     chunks: tuple[int, ...]  # the shape of the smallest unit that can be read
     dtype: np.dtype[Any]
     attributes: Mapping[str, Any]
+    # The types of the numeric attributes, in a format that keeps them.
+    attribute_types: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -69,6 +71,15 @@ def strip_shape(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
         chunks.append(max(1, min(length, room)))
         room //= max(1, length)
     return tuple(reversed(chunks))
+
+
+def types_of(attributes: Mapping[str, Any]) -> dict[str, np.dtype[Any]]:
+    """Return the type of each numeric NetCDF attribute."""
+    return {k: x.dtype for k, x in attributes.items() if isinstance(x, np.ndarray | np.generic)}
+
+
+def plain_values(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: plain_value(value) for name, value in attributes.items()}
 
 
 def plain_value(value: Any) -> Any:

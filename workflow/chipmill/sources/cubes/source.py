@@ -148,7 +148,7 @@ def _layer_products(files: Sequence[File], query: Query) -> list[Product]:
         own = [stack for stack in stacks if stack.name == name]
         _require_one_level(own)
         try:
-            dates[name] = dates_of({x for y in own for x in y.times.values()}, query.layer.name)
+            dates[name] = dates_of({x for y in own for x in y.times.values()}, query.layer)
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
     kept = _near_range({when for x in dates.values() for when, _ in x.values()}, query.steps)

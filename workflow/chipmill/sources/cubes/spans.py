@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from chipmill.errors import InputError
 from chipmill.model.calendar import When
+from chipmill.model.layer import Layer
 from chipmill.model.steps import SAME_PASS
 from chipmill.progress import ONCE
 from chipmill.sources.cubes.times import Bounds, Entry, Period
@@ -26,12 +27,12 @@ _PERIOD_OF_DAYS: dict[int, Period] = {
 
 
 def dates_of(
-    entries: Collection[Entry], layer: str | None = None
+    entries: Collection[Entry], layer: Layer | None = None
 ) -> dict[Entry, tuple[When, When | None]]:
     """Return each entry's date, and the last that its bounds reach if they go beyond that.
 
     Entries whose bounds overlap, as in a running mean or a climatology, go by their own times.
-    Only those of a named `layer` may stand for a period without bounds. Raises `InputError`.
+    Only those of a `layer` may stand for a period without bounds. Raises `InputError`.
     """
     bounds = sorted({x.bounds for x in entries if x.bounds})
     gaps = sorted(later[0] - earlier[1] for earlier, later in pairwise(bounds))
@@ -39,16 +40,7 @@ def dates_of(
     spans = {} if overlap else _of_bounds(bounds, gaps)
     rest = [x for x in entries if x.moment and x.bounds not in spans]
     moments = sorted({x.moment for x in rest if x.moment})
-    period = _period(moments, {x.period for x in rest}) if layer and moments else None
-    if period in ("month", "year"):
-        log.log(
-            logging.WARNING if period == "year" and not rest[0].period else logging.INFO,
-            "The times of %s have no time bounds, so each stands for its whole %s. If that is "
-            "wrong, save the cube with time bounds.",
-            layer,
-            period,
-            **ONCE,
-        )
+    period = _period_of_layer(layer, moments, {x.period for x in rest}) if layer else None
     has_hours = layer and any(b - a < _DAY for a, b in pairwise(moments))
 
     def dated(moment: datetime) -> When:
@@ -107,6 +99,34 @@ def _whole_periods(period: Period, start: datetime, end: datetime) -> When:
 
 def _covering(first: date, last: date) -> When:
     return When(datetime(first.year, first.month, first.day, tzinfo=UTC), (first, last))
+
+
+def _period_of_layer(
+    layer: Layer, moments: list[datetime], stated: set[Period | None]
+) -> Period | None:
+    """Return the period that the user gave, or else the one that the times leave no doubt of."""
+    if not moments:
+        return None
+    period = _period(moments, stated)
+    if layer.stated_period:
+        return layer.stated_period
+    if period == "year" and stated != {"year"} and moments[0].month in (1, 12):
+        month = calendar.month_name[moments[0].month]
+        raise InputError(
+            f"its times all fall on {moments[0].day} {month} and have no bounds, so each may "
+            f"stand for its year, or only for that month or day. Say which, with --layer "
+            f"{layer.name}.period=year, month or day."
+        )
+    if period in ("month", "year"):
+        log.info(
+            "The times of %s have no time bounds, so each stands for its whole %s. If that is "
+            "wrong, give --layer %s.period.",
+            layer.name,
+            period,
+            layer.name,
+            **ONCE,
+        )
+    return period
 
 
 def _period(moments: list[datetime], stated: set[Period | None]) -> Period | None:

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from chipmill.errors import InputError
 from chipmill.io.cubes.choice import is_netcdf, open_cube, reading
 from chipmill.io.cubes.protocol import Variable
@@ -161,12 +163,26 @@ class Variables:
         flag = f"--layer {self._layer.name}.select.{axis.name}=VALUE"
         raise InputError(f"{band.name} {fault}. Choose with {flag}, from: {listed(labels)}.")
 
+    def _limits(self, stated: Mapping[str, Any], variable: Variable) -> tuple[float, float] | None:
+        """Return the valid range. One whose units are in doubt gives way to the user's nodata."""
+        limits, name = _valid_range(stated, variable), self._layer.name
+        if not (limits and _may_be_unpacked(limits, stated, variable)):
+            return limits
+        if self._layer.stated_nodata is not None:
+            return None
+        flag = "--nodata " if name == TENSORS else f"--layer {name}.nodata="
+        raise InputError(
+            f"the valid range of {variable.name}, from {limits[0]} to {limits[1]}, may be of its "
+            "packed or of its unpacked values. To leave the range unused, name the stored values "
+            f"that are missing with {flag}VALUES, or give {flag}none."
+        )
+
     def _raster(self, variable: Variable, place: Place, selector: Selector) -> Raster:
         stated, dtype, file = variable.attributes, _dtype(variable), self.cube.file
         if "int" in dtype:
             # EOPF keeps these notes also on floats that it has already unpacked.
             stated = {**stated.get("_eopf_attrs", {}), **stated}
-        limits = _valid_range(stated, variable)
+        limits = self._limits(stated, variable)
         has_classes = _has_classes(stated, variable, limits)
         if "float" in dtype and is_netcdf(file):
             low, high = limits or (-math.inf, math.inf)
@@ -242,3 +258,24 @@ def _valid_range(stated: Mapping[str, Any], variable: Variable) -> tuple[float, 
         return None
     low, high = (_numbers(end, variable) if isinstance(end, kind) else [] for end in ends)
     return (min(low, default=-math.inf), max(high, default=math.inf)) if low or high else None
+
+
+def _may_be_unpacked(
+    limits: tuple[float, float], stated: Mapping[str, Any], variable: Variable
+) -> bool:
+    """Tell whether the valid range of packed integers also makes sense in unpacked units.
+
+    CF's range has the variable's own type and is packed, but xarray keeps an unpacked range when it
+    packs. Zarr's attributes have no type.
+    """
+    scale, offset = float(stated.get("scale_factor", 1)), float(stated.get("add_offset", 0))
+    if variable.dtype.kind not in "iu" or (scale, offset) == (1, 0) or not scale:
+        return False
+    keys = stated.keys() & {"valid_range", "valid_min", "valid_max"}
+    types = (variable.attribute_types.get(key) for key in keys)
+    if all(x is not None and x.itemsize == variable.dtype.itemsize for x in types):
+        return False
+    held, ends = np.iinfo(_dtype(variable)), [end for end in limits if math.isfinite(end)]
+    packed = [round((end - offset) / scale) for end in ends]
+    # A packing that was fitted to the range may miss its ends by one.
+    return packed != ends and all(held.min - 1 <= end <= held.max + 1 for end in packed)
