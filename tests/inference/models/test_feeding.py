@@ -25,7 +25,9 @@ def test_a_function_gets_float32_with_channels_first(store):
 )
 def test_a_series_has_its_layout(series, layout, axes):
     found = applied(lambda batch: batch.reshape(len(batch), -1), series, layout=layout)
-    equal(found, series["tensors"][:].transpose(axes).reshape(12, -1).astype("f4"), strict=True)
+    pixels = series["tensors"][:].astype("f4")
+    pixels[~pixels.any(axis=-1)] = np.nan
+    equal(found, pixels.transpose(axes).reshape(12, -1), strict=True)
 
 
 def test_a_model_with_channels_last_returns_them_last(store):
