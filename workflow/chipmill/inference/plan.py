@@ -196,5 +196,5 @@ def _cloud_fractions(plan: Plan, lead: LayerWork) -> Floats:
 
 
 def _lines_of(picks: Picks, seq: Ints) -> Ints:
-    seq = seq.astype(picks.seq.dtype)  # or NumPy would convert all the picks
+    seq = seq.astype(picks.seq.dtype)  # Otherwise NumPy would convert all the picks.
     return ranges(picks.seq.searchsorted(seq, "left"), picks.seq.searchsorted(seq, "right"))

@@ -48,7 +48,7 @@ class Signature:
         with suppress(ValueError, TypeError):
             inputs, sums, _ = json.loads(saved)
             if inputs != self.inputs:
-                return True  # the outputs for other chips say nothing
+                return True  # Outputs for other chips cannot be compared.
             is_alike = len(sums) == len(self.sums)
             return is_alike and bool(np.linalg.norm(np.subtract(sums, self.sums)) <= self.tolerance)
         return False

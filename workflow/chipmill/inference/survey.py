@@ -46,7 +46,7 @@ def survey_region(number: int, region: Region, decoder: Decoder) -> SurveyResult
 
 @dataclass(frozen=True, slots=True)
 class Survey:
-    """Keeps what it finds in a cache. Drivers that share that each start at their own `share`."""
+    """Finds thresholds and caches them. Drivers that share the cache start at their `share`."""
 
     cache: PartCache
     send: Callable[[str, Sequence[PendingTask]], Iterator[SurveyResult]]

@@ -42,14 +42,14 @@ def try_model(plan: Plan, predictor: Predictor, part_cache: PartCache) -> Trial:
         )
     chips = _some_chips(plan, predictor, part_cache)
     outputs = predictor.trial(chips)
-    start = time.process_time()  # now that the model is loaded
+    start = time.process_time()  # The model is loaded by now.
     values = predictor.predict(chips)
     seconds = (time.process_time() - start) / len(chips)
     return Trial(outputs=outputs, seconds=seconds, signature=Signature.of(predictor, chips, values))
 
 
 def _some_chips(plan: Plan, predictor: Predictor, part_cache: PartCache) -> Chips:
-    """Look for imagery at a few places and dates, and make chips up only if there is none."""
+    """Look for imagery at a few places and dates, and use synthetic chips if there is none."""
     covered = np.flatnonzero(plan.lead.candidates)
     example = Chips.example(plan.recipe)
     for attempt in range(_ATTEMPTS if len(covered) else 0):

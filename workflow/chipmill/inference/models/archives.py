@@ -36,7 +36,7 @@ _OPERATOR = re.compile(
     re.ASCII,
 )
 _CONTAINERS = (None, "builtins.tuple", "builtins.list", "builtins.dict", "collections.OrderedDict")
-# What the arithmetic of shapes is written with, in SymPy's form and in Python's.
+# These names may appear in the arithmetic of shapes, in SymPy's form or in Python's.
 _WORDS = {
     "Abs", "Add", "And", "CeilDiv", "CeilToInt", "CleanDiv", "Equality", "Float", "FloatPow",
     "FloatTrueDiv", "FloorDiv", "FloorToInt", "GreaterThan", "Identity", "IntTrueDiv", "Integer",
@@ -57,7 +57,7 @@ _QUOTED = re.compile(r"(?<=Symbol\()'[a-z]+\d+'|(?<=Float\()'[\d.e+-]+'|(?<=\[)'
 
 
 class _Unsafe(Exception):
-    """Its text says what was found."""
+    """The file holds something that could run code. The message says what was found."""
 
 
 @contextmanager
@@ -107,7 +107,7 @@ def checked_copy(path: Path, *, is_new: bool = False) -> io.BytesIO:
 
 
 def _entry(name: str) -> zipfile.ZipInfo:
-    """It has no date, so that the same model gives the same bytes."""
+    """Archive members get no date, so that the same model gives the same bytes."""
     return zipfile.ZipInfo(f"model/{name}")
 
 

@@ -168,7 +168,7 @@ def read_bundle(path: Path) -> Bundle | None:
         raise InputError(f"{path} is a bundle of version {version}. Upgrade chipmill to read it.")
     try:
         bundle = TypeAdapter(Bundle).validate_python(saved | {"path": path})
-        # Both are made only to find faults now.
+        # Both are built here only so that a fault is found early.
         _ = [step.transform() for step in bundle.steps], bundle.template.recipe
     except (ValueError, TypeError, LookupError) as error:
         reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error

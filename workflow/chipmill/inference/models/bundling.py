@@ -127,7 +127,7 @@ class Bundler:
 
     @property
     def feeder(self) -> Feeder:
-        """It gives the model the middle of each of the store's chips, at the bundle's size."""
+        """The model is given the middle of each of the store's chips, at the bundle's size."""
         bundle = self._with_keys(self.bundle)
         if bundle.side and bundle.side != side_of(bundle.fields):
             crop = SavedStep.of(Crop(bundle.side, center=True))

@@ -17,7 +17,7 @@ from chipmill.training.labels import MaskIds, read_labels
 
 @dataclass(frozen=True, kw_only=True)
 class Classes:
-    """All are by the model's number for a class, which is a score's index or a returned integer."""
+    """Each mapping's key is the model's number for a class: a score's index, or an integer."""
 
     codes: dict[int, int] = field(default_factory=dict)  # the label's own values
     names: dict[int, str] = field(default_factory=dict)

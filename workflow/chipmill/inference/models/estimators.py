@@ -27,7 +27,7 @@ def is_estimator(model: Any) -> bool:
 
 
 class PixelModel:
-    """It takes NCHW or NTCHW batches in which nodata is NaN.
+    """The estimator takes NCHW or NTCHW batches in which nodata is NaN.
 
     A pixel's features are the channels of each step in turn, and then those of the next field.
     """

@@ -1,4 +1,4 @@
-"""From what the user names as MODEL to a value that any worker can load."""
+"""Turn what the user names as MODEL into a value that any worker can load."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ _loading = threading.Lock()
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """It can be pickled, and is small unless it was made from an object in memory."""
+    """A model that can be pickled. It is small unless it was made from an object in memory."""
 
     name: str  # for messages and an output's metadata
     source: Path | Named | Dumped | Pickled

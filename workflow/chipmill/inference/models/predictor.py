@@ -92,7 +92,7 @@ class Predictor:
             self.fields = Feeder.of(self.feeding, Chips.example(recipe), per_pixel=False).fields
 
     def trial(self, chips: Chips) -> Outputs:
-        """Apply the model to a few chips on the CPU. Every later batch must give the like."""
+        """Apply the model to a few chips on the CPU. Later outputs must match these in form."""
         model = self.model
         if model.bundle:
             model.bundle.check(chips)

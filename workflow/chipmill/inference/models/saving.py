@@ -147,7 +147,7 @@ def _write_program(draft: Path, wrapper: Any, bundler: Bundler, expected: Array)
 
 
 def _export(wrapper: Any, inputs: Inputs, free_axes: int | None) -> io.BytesIO:
-    """Let so many of each input's first axes, or all, take any length that the model allows."""
+    """Let the first few axes of each input, or all, take any length that the model allows."""
     torch = require("torch", "torch")
     image, keywords = _tensors(wrapper, inputs)
     shapes = torch.export.ShapesCollection()
