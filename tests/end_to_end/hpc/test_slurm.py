@@ -101,7 +101,7 @@ def test_the_gpu_node_script_carries_on_after_scancel(job, local_bytes):
 def test_the_prediction_script_runs_as_an_array_and_merges(job):
     job.configure()
     (job.folder / "model.py").write_text("def largest(batch):\n    return batch.max(axis=(2, 3))")
-    words = "model.py:largest", "--config", "job.yaml", "-o"
+    words = "model.py:largest", "--config", "job.yaml", "--scale", "percentile", "-o"
     job.call("chipmill", "predict", *words, "local.parquet")
     for options in (["--array=0-1"], []):
         submit = "sbatch", "--parsable", *SMALL, "--gres=gpu:2", *options
