@@ -44,9 +44,3 @@ def reads(monkeypatch):
 
     monkeypatch.setattr(BlockReader, "fetch", recording)
     return seen
-
-
-@pytest.fixture
-def without_digests(monkeypatch):
-    """Let a change go unseen by the files' digests, as one between their pieces does."""
-    monkeypatch.setattr("chipmill.chips.file_digests._digest", lambda file: None)

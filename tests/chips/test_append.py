@@ -144,19 +144,7 @@ def test_old_rows_and_pooled_thresholds_outlast_a_better_scene(cut, table, tmp_p
     assert "changed 60 rows of 60: 36 train, 12 val, 12 test, 0 left out" in caplog.text
 
 
-def test_a_copied_scene_may_be_appended_to_but_a_changed_one_may_not(cut, table, tmp_path):
-    cut(table[:60])
-    (tmp_path / "scenes").rename(tmp_path / "original")
-    shutil.copytree(tmp_path / "original", tmp_path / "scenes", copy_function=shutil.copy)
-    assert_same(cut(table[:62], append=True), cut(table[:62], "copied.zarr"))
-    random_tile(7, name="30UVB").write_flat(tmp_path / "scenes" / "0")
-    with pytest.raises(InputError, match=r"(?s)files have changed since.*without --append"):
-        cut(table[:65], append=True)
-    cut(table[:62])
-    assert_same(cut(table[:65], append=True), cut(table[:65], "fresh.zarr"))
-
-
-def test_a_layer_whose_pixels_or_unit_changed_is_refused(cut, table, dem):
+def test_a_layer_whose_unit_changed_is_refused(cut, table, dem):
     def relabel(unit):
         with rasterio.open(dem, "r+") as file:
             file.units = [unit]
@@ -165,16 +153,11 @@ def test_a_layer_whose_pixels_or_unit_changed_is_refused(cut, table, dem):
     cut(table[:60], layer={"dem": dem})
     dem.touch()
     cut(table[:62], layer={"dem": dem}, append=True)
-    with rasterio.open(dem, "r+") as file:
-        file.write(file.read() + 1)
-    with pytest.raises(InputError, match=rf"(?s)files have changed since.*{dem.name}"):
-        cut(table[:65], layer={"dem": dem}, append=True)
     relabel("gpdam")
     with pytest.raises(InputError, match="is in gpm in the store, but its files are now in gpdam"):
         cut(table[:65], layer={"dem": dem}, append=True)
 
 
-@pytest.mark.usefixtures("without_digests")
 def test_a_scene_whose_files_changed_gets_a_second_record(cut, table, tmp_path):
     old = cut(table[:60]).attributes["scenes"][0]
     random_tile(7, name="30UVB").write_flat(tmp_path / "scenes" / "0")

@@ -188,7 +188,6 @@ def test_the_report_counts_every_row_that_uses_a_scene(run, tmp_path):
     assert [line.rows for line in lines] == [1, 1, 1, 0]
 
 
-@pytest.mark.usefixtures("without_digests")
 def test_an_append_warns_of_a_scene_whose_files_have_changed(run, tmp_path, caplog):
     def append(count):
         caplog.clear()
@@ -203,7 +202,6 @@ def test_an_append_warns_of_a_scene_whose_files_have_changed(run, tmp_path, capl
     assert "The files of 1 scene have changed" in caplog.text and "without --append" in caplog.text
 
 
-@pytest.mark.usefixtures("without_digests")
 def test_an_append_keeps_the_stamp_of_a_changed_scene_that_it_does_not_use(run, tmp_path):
     def append(count):
         table = write_csv(tmp_path / "p.csv", x=[WEST + 200] * count, y=[NORTH - 200] * count)

@@ -10,7 +10,6 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from chipmill.chips.file_digests import require_unchanged_files
 from chipmill.chips.previous import require_fields, sample_stamps
 from chipmill.chips.tables import changed_columns, first_change, user_table
 from chipmill.errors import InputError, bullets
@@ -178,7 +177,7 @@ def check_source(store: Store, source: Source, *, may_gain_files: bool) -> None:
 
 
 def check_plan(store: Store, plan: Plan, *, allow_mixed_pixel_sizes: bool) -> None:
-    """Check that what is new has the store's settings, pixel size, units and files."""
+    """Check that what is new has the store's settings, pixel size and units."""
     check_settings(store, plan.recipe)
     if plan.lead.scenes and (problems := mixed_levels(plan.lead.scenes, store.manifest.scenes)):
         raise InputError(*problems)
@@ -188,7 +187,6 @@ def check_plan(store: Store, plan: Plan, *, allow_mixed_pixel_sizes: bool) -> No
         _check_units(store, plan)
     if store.run.get("cut_version") != CUT_VERSION:
         _check_earlier_rules(store, plan)
-    require_unchanged_files(store, plan)
     if plan.lead.layer.timed:
         _warn_of_absent_scenes(store, plan)
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from chipmill.chips.file_digests import digests_after
 from chipmill.chips.scene_list import SceneList
 from chipmill.chips.slots import Slots, keep_earlier
 from chipmill.chips.tables import picks_table, shapes_table, user_table
@@ -277,14 +276,9 @@ class Description:
                 stamps[layer.name] = fingerprint(layer.stamps)
                 files[layer.name] = list(source.files)
         complete, version = not any(layer.work.errors for layer in self.layers), CUT_VERSION
-        digests = {
-            layer.name: digests_after(layer.work, self.previous, appends=self.appends)
-            for layer in self.layers
-        }
         may_be_dark = any(scene.zero_may_be_dark for scene in self.plan.lead.scenes)
         if old is not None:
             may_be_dark |= old.run.get("zero_may_be_dark", True)
-            digests = old.run.get("file_digests", {}) | digests
             stamps |= old.run.get("layer_stamps", {})
             for name, earlier in old.run.get("layer_files", {}).items():
                 files[name] = sorted({*earlier, *files.get(name, ())})
@@ -293,7 +287,6 @@ class Description:
             "cut_version": version,
             "layer_stamps": stamps,
             "layer_files": files,
-            "file_digests": digests,
             "lines": _lines_without_chips(self.plan.samples, status),
             "complete": complete,
             "zero_may_be_dark": may_be_dark,
