@@ -106,6 +106,7 @@ def test_unfinished_work_and_an_append_keep_the_stores_scale(run, summer, tmp_pa
     assert (len(store), np.unique(store["tensors"][:]).tolist()) == (2, [500])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("settings", [{}, {"dtype": "uint8"}])
 def test_an_areas_map_has_no_seam(run, tmp_path, settings):
     meadow = np.full((64, 64), 500)

@@ -78,6 +78,7 @@ def test_plain_xarray_has_the_bands_of_a_store_and_the_columns_of_a_copy(store, 
     assert_reads_alike(store, copy)
 
 
+@pytest.mark.slow
 def test_both_kinds_are_read_over_http_with_a_token_and_through_faults(store, copy, tmp_path):
     with serve(tmp_path) as server:
         assert_xarray_selects(store, server.url("shared.zarr"))
@@ -261,6 +262,7 @@ def test_columns_lose_no_fraction_of_a_second_and_fit_netcdf(tmp_path):
     assert data[f"{'a' * 59}_"].values.tolist() == [1, 2]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["a.zarr", "a.parquet", "a.gpkg"])
 @pytest.mark.parametrize("mark", ".,")
 def test_numbers_leave_as_numbers_and_ids_as_text(tmp_path, client, name, mark):

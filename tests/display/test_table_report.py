@@ -92,6 +92,7 @@ def test_series_are_each_class_s_means(fields, client, monkeypatch, settings, wi
     assert "<script" not in html
 
 
+@pytest.mark.slow
 def test_the_map_shows_the_shapes_only_while_they_are_the_table_s(fields, client, cli, tmp_path):
     table, lines = tabulate(fields, client, composite="median")
     html = report(table)

@@ -168,6 +168,7 @@ def test_a_table_and_a_map_never_take_different_scales_by_default(tmp_path, capl
     assert "The model gets" not in caplog.text
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("in_store", [False, True])
 @pytest.mark.parametrize(("share", "gain"), [("0/2", 3.00001), ("0/1", 3)])
 def test_a_resume_never_mixes_the_parts_of_two_devices(

@@ -77,6 +77,7 @@ def assert_as_gdal(path, location, random):
                 np.testing.assert_array_equal(decoded[shown], its_values[shown])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", TYPES)
 def test_a_sparse_file_reads_as_in_gdal(tmp_path, dtype):
     random = np.random.default_rng(TYPES.index(dtype))

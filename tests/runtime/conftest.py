@@ -11,3 +11,4 @@ def without_old_clients():
     same lock. If the collector runs that finalizer in the new thread, the start times out.
     """
     gc.collect()
+    gc.freeze()  # The next collection then skips what is left, which takes most of its time.

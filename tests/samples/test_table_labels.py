@@ -36,6 +36,7 @@ def labels(store, name, **options):
     return batch[name]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["csv", "xlsx", "geojson", "gpkg", "parquet", "frame"])
 def test_a_gap_in_the_yields_is_nan_from_any_format(cut, tmp_path, kind):
     table, path = (

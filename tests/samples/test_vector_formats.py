@@ -196,6 +196,7 @@ def test_a_kmz_that_gdal_cannot_open_is_not_called_a_workbook(tmp_path):
         read_table(path)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shapes", [BOXES, shapely.points([11.25, 12.25], 46.125)])
 def test_a_truncated_mif_never_gives_other_shapes(tmp_path, shapes):
     path = write(tmp_path / "a.mif", shapes)

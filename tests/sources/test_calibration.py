@@ -230,6 +230,7 @@ def test_raw_values_need_no_offset(tmp_path, cut_ground, caplog):
     assert "--fallback-offset" in caplog.text
 
 
+@pytest.mark.slow
 def test_real_scenes_without_their_metadata(shared_data, tmp_path):
     irish = next(shared_data.glob("safe/*T29UNU*"))
     (tmp_path / "esa").mkdir()

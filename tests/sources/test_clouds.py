@@ -69,6 +69,7 @@ def write_item(folder, day, red, mask):
     write_json(folder / day / "item.json", stated | {"assets": assets})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("write", "named", "clear", "hidden"),
     [
@@ -230,6 +231,7 @@ def test_l1c_and_l2a_never_share_a_field(tmp_path, cut_ground, client):
         chipmill.extract(points, tmp_path / "scenes/*L1C*", store.path, **settings)
 
 
+@pytest.mark.slow
 def test_sentinel_2_landsat_and_hls_share_a_series(tmp_path, cut_ground):
     write_l2a(tmp_path / "scenes", "05")
     for name, value, dtype in (
@@ -291,6 +293,7 @@ def test_a_radar_composite_says_when_it_mixes_orbits(tmp_path, cut_ground, caplo
     assert "mixes radar orbits" in caplog.text and ".where=sat:orbit_state=" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_real_series_is_masked_by_its_own_band(tmp_path, shared_data, client):
     files = sorted((shared_data / "slovenia-series").glob("ndvi_2017*.tif"))
     series = []

@@ -135,6 +135,7 @@ def test_of_two_drivers_of_one_job_the_second_returns_the_first_ones_store(tmp_p
         assert found.run["id"] == store.run["id"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 9), flip])
 @pytest.mark.parametrize(
     "name",

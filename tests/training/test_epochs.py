@@ -35,6 +35,7 @@ def set_variables(monkeypatch, text):
         monkeypatch.setenv(*assignment.split("="))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "variables",
     [

@@ -190,6 +190,7 @@ def overlaps(store):
     return meet & (codes != codes[:, None]) & (codes < 3) & (codes[:, None] < 3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("block", [0, None, 400])
 @pytest.mark.parametrize("table", [{}, {"id": range(2000)}, {"kind": ["a", "b"] * 1000}])
 def test_like_keeps_old_rows_in_any_order_and_new_ones_do_not_leak(tmp_path, block, table):

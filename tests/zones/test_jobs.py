@@ -76,6 +76,7 @@ def test_a_run_of_chips_points_to_zonal(job, tmp_path, client):
         chipmill.extract(*chips, bands="nir", size=4, buffer=30, client=client)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_no_table_and_resumes(job, tmp_path, client, monkeypatch, caplog):
     whole, out = chipmill.zonal(**job, client=client), tmp_path / "t.csv"
     save, parts = records.Reduced.save, tmp_path / "t.csv.partial/parts"

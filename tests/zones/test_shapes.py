@@ -201,6 +201,7 @@ def test_a_resolution_warps_every_layer_to_one_grid(tmp_path, measure):
     assert_agrees(table, "v", expected(*coarse, shapes.geometry), statistics, tolerance=1e-5)
 
 
+@pytest.mark.slow
 def test_the_real_polygons_of_slovenia_give_their_series(shared_data, client):
     fields = shared_data / "slovenia/land_cover.gpkg"
     layer = {"source": shared_data / "slovenia-series", "bands": "NDVI", "cloud_mask": "CLM"}

@@ -55,6 +55,7 @@ def division(request, monkeypatch):
         monkeypatch.setattr("chipmill.zones.vector_plan._REGION_PAIRS", 200)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("buffer", [0, 25])
 def test_shares_and_statistics_are_those_of_an_overlay(tmp_path, measure, discs, division, buffer):
     shapes = [*random_shapes(1, 25, 1000, 1000).geometry, box(-99, -99, 900, 1200)]

@@ -82,6 +82,7 @@ def test_a_long_strip_takes_one_pixel_in_all(cut, tmp_path):
     assert np.argwhere(store["k"][:][..., 0]).tolist() == [[1, 2, 4]]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "crs"), [("f.gpkg", 32630), ("f.shp", 4326), ("f.parquet", 3857), ("f.fgb", 32630)]
 )

@@ -174,6 +174,7 @@ def test_files_in_different_units_do_not_meet(cut, tmp_path):
     assert cut(*MIDDLE, **job).manifest.origins["a"]["units"].endswith("in watts")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dtype", "fill"),
     [
@@ -340,6 +341,7 @@ def test_a_scenes_fill_is_missing_and_nodata_names_others(cut, tmp_path):
         cut(*MIDDLE, out=store.path, **job)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "settings",
     [
@@ -375,6 +377,7 @@ def test_a_fill_value_tag_and_a_radar_swaths_0_are_missing(cut, tmp_path):
     np.testing.assert_array_equal(seen(store, "b"), np.where(pixels, pixels, np.nan))
 
 
+@pytest.mark.slow
 def test_a_fine_mask_and_a_fine_measured_label_keep_their_means(cut, tmp_path):
     rng = np.random.default_rng(0)
     trees = (rng.random((80, 80)) < 0.3).astype("uint8")

@@ -134,6 +134,7 @@ def test_the_mode_is_the_class_with_most_ground(cut, tmp_path):
     np.testing.assert_array_equal(shares, most)
 
 
+@pytest.mark.slow
 def test_no_value_depends_on_tiles_blocks_or_other_rows(cut, tmp_path, monkeypatch):
     rng = np.random.default_rng(1)
     pixels = rng.integers(0, 6, (500, 400)).astype("float64") / 7

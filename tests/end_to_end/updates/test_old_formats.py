@@ -37,6 +37,7 @@ def job_of_format_2(store, folder):
     return store.table().to_pandas(), NEW_ROWS, settings
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("order", [["rows", "layer"], ["layer", "rows"]], ids=" then ".join)
 @pytest.mark.parametrize(("version", "job"), [(1, job_of_format_1), (2, job_of_format_2)])
 def test_a_released_store_takes_rows_and_a_layer(tmp_path, client, cli, version, job, order):

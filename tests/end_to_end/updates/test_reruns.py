@@ -14,6 +14,7 @@ from support.warping import write
 ONE_DATE = {"dates": None, "every": None, "composite": None}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("how", ["delete", "cut short", "flip a bit"])
 def test_a_rerun_repairs_a_shard_and_keeps_the_split_and_added_fields(inputs, run, out, cli, how):
     chipmill.split(store := run(), block=100, seed=7)
