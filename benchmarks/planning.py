@@ -93,7 +93,8 @@ def _floor(points: Path) -> None:
 def _round(table: Path, scenes: Path) -> tuple[float, float, float]:
     """Return the seconds of the floor, of planning, and of finding and opening the scenes."""
     locate.transformer.cache_clear()
-    config, marks = Config(), [perf_counter()]
+    # Without these, every empty scene would be searched for pixels that show its offset.
+    config, marks = Config(offset=0, quantification=10_000), [perf_counter()]
     _floor(table)
     marks.append(perf_counter())
     points = read_points(table)
