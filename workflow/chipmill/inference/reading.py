@@ -21,6 +21,7 @@ from chipmill.model.layer import OBSERVATIONS, TENSORS, Layer
 from chipmill.model.picks import Picks
 from chipmill.model.recipe import Recipe
 from chipmill.model.scene import Decoder
+from chipmill.pipeline.cut.block_plans import class_table
 from chipmill.pipeline.cut.scenes import Machine
 from chipmill.pipeline.cut.task import hold_region
 from chipmill.pipeline.part_index import PartIndex, PartRef
@@ -237,8 +238,8 @@ def _flags(cut: Cut, part: HeldPart, fields: Sequence[str]) -> Array:
     flags: Array = has_imagery.view(np.uint8)
     if "scl" in part:
         table = np.full(256, _HAS_MASK, np.uint8)
-        table[list(SCL_CLOUD)] |= _IS_CLOUD
-        table[list(layer.cloud_classes)] |= _IS_HIDDEN
+        table[class_table(SCL_CLOUD)] |= _IS_CLOUD
+        table[class_table(layer.cloud_classes)] |= _IS_HIDDEN
         flags |= table[part["scl"].shard(0)[:]]
     return flags
 
